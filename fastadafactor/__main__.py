@@ -1,0 +1,5 @@
+from pprint import pprint
+
+from . import info
+
+pprint(info(), sort_dicts=False)

@@ -1,0 +1,19 @@
+# Facts about NumPy arrays, read without the buffer protocol, which is slow and rejects 16-bit floats.
+cimport numpy as cnp
+from dtype cimport BF16, F16, F32, F64, UNSUPPORTED
+
+
+cdef inline int dtype_tag(cnp.ndarray array) noexcept:
+    cdef int number = cnp.PyArray_TYPE(array)
+    if not cnp.PyArray_ISNOTSWAPPED(array):
+        return UNSUPPORTED
+    if number == cnp.NPY_FLOAT32:
+        return F32
+    if number == cnp.NPY_FLOAT16:
+        return F16
+    if number == cnp.NPY_FLOAT64:
+        return F64
+    # ml_dtypes registers bfloat16 as a user type with the character code E.
+    if cnp.PyArray_ISUSERDEF(array) and array.descr.type == c"E" and cnp.PyArray_ITEMSIZE(array) == 2:
+        return BF16
+    return UNSUPPORTED
