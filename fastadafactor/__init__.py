@@ -2,5 +2,18 @@
 
 from . import ops
 from ._runtime import __version__, get_num_threads, info, set_num_threads
+from .kernel import FusedAdaFactor, FusedAdaFactorWithGlobalNorm
+from .optimizers import Adafactor, AdamW, Lamb
 
-__all__ = ["__version__", "get_num_threads", "info", "ops", "set_num_threads"]
+__all__ = [
+    "Adafactor",
+    "AdamW",
+    "FusedAdaFactor",
+    "FusedAdaFactorWithGlobalNorm",
+    "Lamb",
+    "__version__",
+    "get_num_threads",
+    "info",
+    "ops",
+    "set_num_threads",
+]

@@ -15,7 +15,8 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def storage_dtype(name: str, dtype: np.dtype[Any]) -> None:
-    if dtype.name not in STORAGE or not dtype.isnative:
+    # `dtype.name` takes microseconds.
+    if not (dtype.char in "fe" or dtype.type.__name__ == "bfloat16") or not dtype.isnative:
         raise TypeError(
             f"'{name}' must be float32, float16 or bfloat16, but got {dtype}; convert it with .astype(np.float32)"
         )
@@ -30,6 +31,9 @@ def ndarray(name: str, value: object) -> Array:
 
 def readable(name: str, value: object) -> Array:
     """An input of a storage dtype in the layout that kernels read, copied only if it has another."""
+    if type(value) is np.ndarray and value.dtype.isnative and value.flags.c_contiguous and value.flags.aligned:
+        storage_dtype(name, value.dtype)
+        return value
     if isinstance(value, (list, tuple, int, float)):
         value = np.asarray(value)
         value = value.astype(np.float32) if value.dtype.kind in "fiu" else value

@@ -13,9 +13,9 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 #if LANES == 16
 INLINE __mmask16 first_mask(ptrdiff_t count) { return (__mmask16)((1u << count) - 1); }
 #else
-/* Copies fewer than 32 bytes, an even number, without calling memcpy, which would spill every vector register. */
-INLINE void copy_short(char *to, const char *from, size_t bytes) {
-    _Pragma("GCC unroll 4") for (size_t piece = 16; piece >= 2; piece /= 2) {
+/* Copies an even number of bytes, fewer than `limit`, without calling memcpy, which would spill every vector register. */
+INLINE void copy_short(char *to, const char *from, size_t bytes, size_t limit) {
+    _Pragma("GCC unroll 4") for (size_t piece = limit / 2; piece >= 2; piece /= 2) {
         if (bytes & piece) {
             memcpy(to, from, piece);
             to += piece, from += piece;
@@ -35,7 +35,7 @@ INLINE vec load_floats(const void *from, ptrdiff_t count) {
 #elif LANES == 8
     value = _mm256_maskload_ps(from, (__m256i)((ivec)lane_numbers() < (int32_t)count));
 #else
-    copy_short((char *)&value, from, 4 * count);
+    copy_short((char *)&value, from, 4 * count, sizeof value);
 #endif
     return value;
 }
@@ -45,7 +45,7 @@ INLINE void store_floats(void *to, ptrdiff_t count, vec value) {
 #if LANES == 16
     else _mm512_mask_storeu_ps(to, first_mask(count), value);
 #else
-    else copy_short(to, (const char *)&value, 4 * count);
+    else copy_short(to, (const char *)&value, 4 * count, sizeof value);
 #endif
 }
 
@@ -55,7 +55,7 @@ INLINE hvec load_halves(const void *from, ptrdiff_t count) {
 #if LANES == 16
     else value = (hvec)_mm256_maskz_loadu_epi16(first_mask(count), from);
 #else
-    else copy_short((char *)&value, from, 2 * count);
+    else copy_short((char *)&value, from, 2 * count, sizeof value);
 #endif
     return value;
 }
@@ -65,7 +65,7 @@ INLINE void store_halves(void *to, ptrdiff_t count, hvec value) {
 #if LANES == 16
     else _mm256_mask_storeu_epi16(to, first_mask(count), (__m256i)value);
 #else
-    else copy_short(to, (const char *)&value, 2 * count);
+    else copy_short(to, (const char *)&value, 2 * count, sizeof value);
 #endif
 }
 

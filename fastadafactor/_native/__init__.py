@@ -15,7 +15,9 @@ if find_spec(f"{__name__}.cpu") is None:
 
 from . import cpu as cpu
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from . import optimizers as optimizers
+else:
 
     def __getattr__(name: str) -> ModuleType:
         if find_spec(f"{__name__}.{name}_{isa}") is None:

@@ -1,0 +1,75 @@
+# One parameter's share of an optimizer step: what batch.pyx describes and optimizers.pyx carries out.
+from libc.math cimport sqrt
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef enum:
+    ADAFACTOR, ADAMW, LAMB
+
+# Phases, as bits. A parameter held by one process takes the last three at once; shards exchange sums between them.
+cdef enum:
+    NORM = 1
+    GATHER = 2
+    COMBINE = 4
+    APPLY = 8
+
+cdef enum:
+    PARAM, GRAD, EXP_AVG, EXP_AVG_SQ, EXP_AVG_SQ_ROW, EXP_AVG_SQ_COL, MAX_EXP_AVG_SQ, RMS, OPERANDS
+
+# Why a parameter was left alone.
+cdef enum:
+    STEPPED, BAD_GRADIENT, BAD_WEIGHTS, BAD_UPDATE
+
+
+cdef struct Settings:
+    int algorithm
+    double lr, weight_decay, beta1, beta2, eps
+    double grad_scale, max_grad_norm  # the latter is 0 when off
+    bint stochastic
+    uint64_t seed
+    # Adafactor alone. With `scheduled_beta2`, beta2 is 1 - step ** decay_rate.
+    double min_scale, clip_threshold, decay_rate
+    bint scheduled_beta2, scale_parameter, relative_step, warmup_init
+
+
+cdef struct Operand:
+    char* data  # NULL when unused
+    int dtype
+    int rank  # 0 when C-contiguous
+    const int64_t* axes  # `rank` pairs of length and stride in bytes
+    Py_ssize_t size
+
+
+cdef struct Totals:
+    double grad_squares, param_squares, update_squares
+
+
+cdef struct Job:
+    Totals totals  # first, so that Python can exchange them as columns of the table
+    Operand operands[<int>OPERANDS]
+    const Settings* settings
+    bint factored
+    Py_ssize_t size, slices, rows, columns
+    double step, grad_scale
+    uint32_t noise_key
+    int outcome
+
+    # For a shard: the whole parameter's extent, and where to leave the sums that other shards add to (else NULL).
+    bint sharded
+    double whole_size, whole_rows, whole_columns
+    float* row_sums
+    float* column_sums
+    float* slice_sums
+
+    # Set by the scheduler.
+    bint split, starts_run
+    float* kept  # scratch that lasts from phase to phase
+    const Job* following  # the next job of the same thread, for prefetching
+
+
+cdef inline double step_size(const Settings* settings, double step, double rms) noexcept nogil:
+    """Adafactor's learning rate (Shazeer and Stern 2018, section 8)."""
+    cdef double rate = settings.lr
+    if settings.relative_step:
+        rate = min(1e-6 * step if settings.warmup_init else 1e-2, 1 / sqrt(step))
+    return rate * max(settings.min_scale, rms) if settings.scale_parameter else rate

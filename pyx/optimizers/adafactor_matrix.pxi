@@ -1,0 +1,196 @@
+# Adafactor on slices that are large enough to be worked on one at a time.
+#
+# With new statistics R (rows) and C (columns), the update's sum of squares separates:
+#     sum(u^2) = mean(R) * sum_j (w_j / C_j),  where  w_j = sum_i g_ij^2 / R_i,
+# and likewise with the axes exchanged. So the first pass gathers w beside the plain sums, and no update is ever stored.
+
+cdef inline float* partials_of(const Plan* plan, Py_ssize_t block) noexcept nogil:
+    return plan.partials + block * 2 * plan.pitch
+
+
+cdef Panel gradient_panel(
+    const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count, float* tile
+) noexcept nogil:
+    cdef const Job* job = plan.job
+    cdef const Operand* grad = &job.operands[<int>GRAD]
+    cdef Py_ssize_t start = slice * job.rows * job.columns + (first if plan.layout == WIDE else first * job.columns)
+    cdef char* data = element(grad.data, grad.dtype, start)
+    cdef int size = item_size(grad.dtype)
+    if plan.layout == WIDE:
+        return Panel(data, grad.dtype, job.rows, count, job.columns, job.grad_scale, count * size)
+    if plan.layout == ROWS:
+        return Panel(data, grad.dtype, count, job.columns, job.columns, job.grad_scale, count * job.columns * size)
+    lines_to_rows(Lines(data, grad.dtype, count, job.columns, tile, plan.panel_lines))
+    return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0)
+
+
+cdef double sum_state(const Operand* state, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
+    cdef vec total = splat(0)
+    cdef Py_ssize_t i
+    for i from 0 <= i < count by LANES:
+        total += load(state.data, state.dtype, start + i, count - i)
+    return sum_lanes(total)
+
+
+cdef void gather_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
+    cdef const Plan* plan = <Plan*>context
+    cdef const Job* job = plan.job
+    cdef const Operand* param = &job.operands[<int>PARAM]
+    cdef Axis own = plan.own
+    cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
+    cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line, i
+    cdef vec tile[TILE / LANES]
+    cdef vec buffer[PANEL_LINES / LANES]
+    cdef vec weights[PANEL_LINES / LANES]
+    cdef vec peak = splat(0), old, sums, old_total, total
+    cdef float* partials = partials_of(plan, block)
+    cdef float* own_sums
+    cdef Totals totals = Totals(0, 0, 0)
+    cdef double old_rows = 0
+    cdef Panel panel
+    cdef Py_ssize_t next_panel
+    memset(partials, 0, 2 * plan.pitch * sizeof(float))
+    for first from begin <= first < end by plan.panel_lines:
+        count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
+        own_sums = plan.own_sums + line if plan.own_sums else <float*>buffer
+        panel = gradient_panel(plan, slice, first, count, <float*>tile)
+        next_panel = panel.ahead
+        if plan.layout == ROWS and plan.gathers_param and param.dtype == panel.dtype:
+            panel.ahead = param.data - job.operands[<int>GRAD].data
+        sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
+        total = old_total = splat(0)
+        for i from 0 <= i < count by LANES:
+            old, sums = load(own.state.data, own.state.dtype, line + i, count - i), load(own_sums, F32, i, count - i)
+            weights[i // LANES] = first_lanes(count - i, splat(1) / statistic(plan.averaging, &own, old, sums), splat(0))
+            peak, total, old_total = vmax(peak, weights[i // LANES]), total + sums, old_total + old
+        totals.grad_squares += sum_lanes(total)
+        old_rows += sum_lanes(old_total)
+        panel.ahead = next_panel
+        sum_panel(
+            FOLD_COLUMNS if plan.layout == ROWS else FOLD_ROWS, &panel, partials, partials + plan.pitch, <float*>weights
+        )
+        if plan.gathers_param:
+            totals.param_squares += sum_squares(param, line * plan.shared.length, count * plan.shared.length, 1)
+    if plan.layout == WIDE:
+        old_rows = sum_state(&plan.shared.state, slice * job.rows, job.rows) if begin == 0 else 0
+    plan.totals[block], plan.notes[block] = totals, BlockNotes(old_rows, max_lanes(peak), 0, False)
+
+
+cdef double mean_row_share(const Plan* plan, Py_ssize_t slice) noexcept nogil:
+    """This shard's part of the mean of a slice's new row statistics, without eps."""
+    cdef const Job* job = plan.job
+    cdef Py_ssize_t first = slice * plan.slice_blocks, block
+    cdef double old = 0, squares = 0
+    for block in range(first, first + plan.slice_blocks):
+        old += plan.notes[block].old_rows
+        squares += plan.totals[block].grad_squares
+    return (plan.averaging.keep * old * job.columns + plan.averaging.take * squares) / job.whole_rows / job.whole_columns
+
+
+cdef void reduce_slice(void* context, Py_ssize_t slice) noexcept nogil:
+    """Adds a slice's partial sums into its first block's, pairwise."""
+    cdef const Plan* plan = <Plan*>context
+    cdef float* partials = partials_of(plan, slice * plan.slice_blocks)
+    cdef Py_ssize_t length = 2 * plan.pitch, gap = 1, block, j
+    while gap < plan.slice_blocks:
+        for block from 0 <= block < plan.slice_blocks - gap by 2 * gap:
+            for j in range(block * length, (block + 1) * length):
+                partials[j] += partials[j + gap * length]
+        gap *= 2
+    if plan.shared.exchanged:
+        memcpy(plan.shared.exchanged + slice * plan.shared.length, partials, plan.shared.length * sizeof(float))
+    if plan.job.slice_sums:
+        plan.job.slice_sums[slice] = mean_row_share(plan, slice)
+
+
+cdef inline vec shared_statistic(const Plan* plan, Py_ssize_t slice, Py_ssize_t j) noexcept nogil:
+    cdef const Axis* axis = &plan.shared
+    cdef Py_ssize_t start = slice * axis.length
+    cdef const float* sums = axis.exchanged + start if axis.exchanged else partials_of(plan, slice * plan.slice_blocks)
+    cdef vec old = load(axis.state.data, axis.state.dtype, start + j, axis.length - j)
+    return statistic(plan.averaging, axis, old, load(sums, F32, j, axis.length - j))
+
+
+cdef void combine_slice(void* context, Py_ssize_t slice) noexcept nogil:
+    """Sums the update's squares, and leaves the shared axis's factors in place of the weighted sums."""
+    cdef const Plan* plan = <Plan*>context
+    cdef Py_ssize_t first = slice * plan.slice_blocks, length = plan.shared.length, block, chunk, j
+    cdef float* weighted = partials_of(plan, first) + plan.pitch
+    cdef double mean_row = plan.job.slice_sums[slice] if plan.job.slice_sums else mean_row_share(plan, slice)
+    cdef float row_scale = sqrt(max(mean_row + <double>plan.averaging.take * plan.averaging.eps, FLOOR))
+    cdef vec peak = splat(0), factor, scaled_factor, squares
+    cdef double total = 0, own_peak = 0
+    for chunk from 0 <= chunk < length by CHUNK:
+        squares = splat(0)
+        for j from chunk <= j < min(chunk + CHUNK, length) by LANES:
+            factor = first_lanes(length - j, vrsqrt(shared_statistic(plan, slice, j)), splat(0))
+            scaled_factor = factor * splat(row_scale)
+            squares = madd(load(weighted, F32, j, length - j) * scaled_factor, scaled_factor, squares)
+            peak = vmax(peak, scaled_factor)
+            store(weighted, F32, j, length - j, scaled_factor if plan.layout == WIDE else factor)
+        total += sum_lanes(squares)
+    for block in range(first, first + plan.slice_blocks):
+        own_peak = max(own_peak, plan.notes[block].peak)
+    plan.totals[first].update_squares = total
+    plan.notes[first].row_scale = row_scale
+    # The sum does not separate where the floor binds, misses squares that underflow beside huge factors, and needs
+    # whole own lines, which a shard may lack.
+    plan.notes[first].inexact = (
+        plan.own.exchanged != NULL or not (sqrt(own_peak) * max_lanes(peak) <= 1e18 and total <= DBL_MAX)
+    )
+
+
+cdef void update_narrow(
+    const Plan* plan, Py_ssize_t start, Py_ssize_t count, const vec* row_factors, const float* column_factors,
+    Totals* totals,
+) noexcept nogil:
+    cdef vec tile[TILE / LANES]
+    cdef vec flat[TILE / LANES]
+    cdef Py_ssize_t columns = plan.job.columns, padded = round_up(count, LANES), i, j
+    for j in range(columns):
+        for i in range(padded // LANES):
+            tile[j * (padded // LANES) + i] = row_factors[i] * splat(column_factors[j])
+    rows_to_lines(Lines(<char*>&flat[0], F32, padded, columns, <float*>tile, padded))
+    update_flat(plan, start, count * columns, <float*>flat, totals)
+
+
+cdef void update_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
+    cdef const Plan* plan = <Plan*>context
+    cdef const Job* job = plan.job
+    cdef Axis own = plan.own
+    cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
+    cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line, i
+    cdef const float* shared_factors = partials_of(plan, slice * plan.slice_blocks) + plan.pitch
+    cdef vec scale = splat(1 if plan.layout == WIDE else plan.notes[slice * plan.slice_blocks].row_scale), new
+    cdef vec tile[TILE / LANES]
+    cdef vec factors[PANEL_LINES / LANES]
+    cdef float* own_sums
+    cdef Totals totals = Totals(0, 0, 0)
+    cdef Panel panel
+    for first from begin <= first < end by plan.panel_lines:
+        count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
+        own_sums = plan.own_sums + line if plan.own_sums else <float*>factors
+        if not plan.own_sums:
+            panel = gradient_panel(plan, slice, first, count, <float*>tile)
+            sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
+        for i from 0 <= i < count by LANES:
+            new = load(own.state.data, own.state.dtype, line + i, count - i)
+            new = statistic(plan.averaging, &own, new, load(own_sums, F32, i, count - i))
+            factors[i // LANES] = vrsqrt(new) * scale
+            if not plan.measuring:
+                store_state(own.state, line + i, count - i, new)
+        if plan.layout == NARROW:
+            update_narrow(plan, line * job.columns, count, factors, shared_factors, &totals)
+        elif plan.layout == ROWS:
+            update_panel(
+                plan, Factored(line * job.columns, count, job.columns, job.columns, <float*>factors, shared_factors),
+                &totals,
+            )
+        else:
+            i = slice * job.rows * job.columns + first
+            update_panel(plan, Factored(i, job.rows, count, job.columns, shared_factors, <float*>factors), &totals)
+    plan.totals[block] = totals
+    if begin == 0 and not plan.measuring:
+        count = plan.shared.length
+        for i from 0 <= i < count by LANES:
+            store_state(plan.shared.state, slice * count + i, count - i, shared_statistic(plan, slice, i))

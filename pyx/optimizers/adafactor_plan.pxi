@@ -1,0 +1,138 @@
+# How an Adafactor job is laid out in blocks and scratch.
+#
+# A matrix is cut along one axis, its `own`: a block holds whole lines of that axis, and so knows their statistics as
+# soon as it has read them. To the statistics of the other, `shared` axis it only contributes.
+
+cdef enum:
+    VECTOR  # unfactored
+    TINY  # many small slices, one to a lane
+    ROWS  # own axis: rows
+    NARROW  # own axis: rows, transposed because they are too short to fill a vector
+    WIDE  # own axis: columns
+
+cdef enum:
+    PANEL_LINES = 1024  # at most
+    TILE = 4096  # floats in a transposed panel
+    NARROW_COLUMNS = 8  # fewer than this
+    SCRATCH_BUDGET = 1 << 20  # floats, for the own sums and for each of the two partial sums
+
+
+cdef extern from *:
+    """
+    #define ADAFACTOR_FLOOR 1e-30f
+    #define MAX_FACTOR 1e30f
+    #define UPDATE_UNIT 0x1p-32f
+    """
+    const float FLOOR "ADAFACTOR_FLOOR"  # MindSpore's floor on statistics and on the update's denominator
+    const float MAX_FACTOR  # its reciprocal
+    const float UPDATE_UNIT  # updates are scaled by this before squaring: unclipped, they can pass 1e19
+
+
+cdef struct Axis:
+    Operand state
+    Py_ssize_t length
+    float share  # of a sum along the other axis, to make it a mean
+    float floor
+    float* exchanged  # sums that other shards add to, or NULL
+
+
+cdef struct Averaging:
+    float keep, take, eps
+
+
+cdef struct BlockNotes:
+    double old_rows  # the sum of the row statistics before the step
+    float peak  # the greatest reciprocal of an own statistic
+    float row_scale  # in a slice's first block: the root of the mean row statistic
+    bint inexact  # in a slice's first block: see `combine_slice`
+
+
+cdef struct Plan:
+    Job* job
+    int layout
+    Axis own, shared
+    Averaging averaging
+    # `lines` counts along the own axis, or slices in the layouts that have none.
+    Py_ssize_t lines, panel_lines, block_lines, slice_blocks, blocks
+    Py_ssize_t scratch_floats
+    Totals* totals  # for each block
+    BlockNotes* notes  # for each block
+    float* partials  # for each block, `pitch` plain sums along the shared axis and `pitch` weighted ones
+    Py_ssize_t pitch
+    float* own_sums  # NULL where they would take too much memory, and are computed again
+    bint gathers_param, reports_param
+    bint measuring  # the second pass only sums the update's squares
+    Weights weights
+    float rate
+
+
+cdef int choose_layout(const Job* job) noexcept nogil:
+    cdef Py_ssize_t rows = job.rows, columns = job.columns
+    if not job.factored:
+        return VECTOR
+    if rows == 0 or columns == 0:  # an empty shard still keeps the other axis's statistics
+        return ROWS if rows == 0 else WIDE
+    if rows * columns <= MAX_LINE and job.slices >= 4 and not job.slice_sums:
+        return TINY
+    if columns < NARROW_COLUMNS and rows > columns:
+        return NARROW
+    if (rows < 16 and columns >= 64) or (rows <= 128 and columns >= 8192) or (rows <= 512 and columns >= 65536):
+        return WIDE
+    return ROWS
+
+
+cdef void cut_matrix(Plan* plan) noexcept nogil:
+    cdef Py_ssize_t across = max(plan.shared.length, 1), lines = plan.own.length, block_lines
+    plan.lines, plan.pitch = lines, plan.shared.length
+    if plan.layout == ROWS:
+        plan.pitch = round_up(plan.shared.length, LANES)
+        plan.panel_lines = round_up(min(4096 // across, 256), 16) if across < 256 else clamp(65536 // across, 4, 16)
+        # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
+        block_lines = max(2 * BLOCK // across, clamp(lines // 16, 64, 256), lines * across // SCRATCH_BUDGET)
+        block_lines = min(block_lines, 256 * plan.panel_lines)
+    else:
+        plan.panel_lines = 512 if plan.layout == NARROW else clamp(round_up(BLOCK // across, 64), 256, PANEL_LINES)
+        block_lines = 2 * BLOCK // across
+    plan.slice_blocks = max(pieces(lines, max(block_lines, plan.panel_lines)), 1)
+    plan.block_lines = round_up(pieces(lines, plan.slice_blocks), plan.panel_lines)
+    plan.slice_blocks = pieces(lines, plan.block_lines) if lines else 1
+    plan.blocks = plan.slice_blocks * plan.job.slices
+
+
+cdef void cut_slices(Plan* plan) noexcept nogil:
+    cdef Py_ssize_t area = plan.job.rows * plan.job.columns
+    plan.lines, plan.pitch, plan.slice_blocks = plan.job.slices, 0, 1
+    plan.panel_lines = clamp(TILE // 2 // area // 16 * 16, 16, PANEL_LINES)
+    plan.block_lines = round_up(BLOCK // 2 // area, plan.panel_lines)
+    plan.blocks = pieces(plan.lines, plan.block_lines)
+
+
+cdef void make_plan(Plan* plan, Job* job, float* scratch) noexcept nogil:
+    cdef Axis rows = Axis(job.operands[<int>EXP_AVG_SQ_ROW], job.rows, 1 / job.whole_columns, 0, job.row_sums)
+    cdef Axis columns = Axis(job.operands[<int>EXP_AVG_SQ_COL], job.columns, 1 / job.whole_rows, FLOOR, job.column_sums)
+    cdef Py_ssize_t used = 0
+    plan.job, plan.layout = job, choose_layout(job)
+    plan.own, plan.shared = (columns, rows) if plan.layout == WIDE else (rows, columns)
+    if plan.layout == VECTOR:
+        plan.own = Axis(job.operands[<int>EXP_AVG_SQ], 1, 1, FLOOR, NULL)
+    if plan.layout >= ROWS:
+        cut_matrix(plan)
+    else:
+        cut_slices(plan)
+    plan.totals = <Totals*>reserve(scratch, &used, plan.blocks * sizeof(Totals) // 4)
+    plan.notes = <BlockNotes*>reserve(scratch, &used, plan.blocks * sizeof(BlockNotes) // 4)
+    plan.partials = reserve(scratch, &used, plan.blocks * 2 * plan.pitch)
+    plan.own_sums = plan.own.exchanged
+    if plan.layout >= ROWS and not plan.own_sums and job.slices * plan.lines <= SCRATCH_BUDGET:
+        plan.own_sums = reserve(scratch, &used, job.slices * plan.lines)
+    plan.scratch_floats = used
+
+
+cdef inline vec statistic(Averaging averaging, const Axis* axis, vec old, vec sums) noexcept nogil:
+    cdef vec mean = madd(sums, splat(axis.share), splat(averaging.eps))
+    return vmax(splat(axis.floor), moving_average(old, mean, splat(averaging.keep), splat(averaging.take)))
+
+
+cdef inline vec capped(vec factor) noexcept nogil:
+    """Finite even where a statistic is 0, so a zero gradient always gives a zero update."""
+    return vmin(factor, splat(MAX_FACTOR))

@@ -1,0 +1,106 @@
+"""Adafactor in every implementation that the benchmark times. Each takes a workload and a dtype, and returns a step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .workloads import arrays, shapes_of, tensors
+
+Step = Callable[[], object]
+LR = 1e-3
+
+
+def ours(workload: str, dtype: str) -> Step:
+    import fastadafactor as fa
+
+    params, grads = arrays(workload, dtype)
+    return functools.partial(fa.Adafactor(params).step, grads)
+
+
+def ours_in_torch(workload: str, dtype: str) -> Step:
+    from fastadafactor.torch import Adafactor
+
+    return Adafactor(tensors(workload, dtype)).step
+
+
+def sgd_floor(workload: str, dtype: str) -> Step:
+    import torch
+
+    params = tensors(workload, dtype)
+    return functools.partial(torch._foreach_add_, [p.data for p in params], [p.grad for p in params], alpha=-LR)
+
+
+def transformers(workload: str, dtype: str) -> Step:
+    from transformers.optimization import Adafactor
+
+    return Adafactor(tensors(workload, dtype)).step
+
+
+def torch_optim(workload: str, dtype: str) -> Step:
+    import torch
+
+    return torch.optim.Adafactor(tensors(workload, dtype), lr=LR).step
+
+
+def torch_compile(workload: str, dtype: str) -> Step:
+    import torch
+
+    def update(p: Any, grad: Any, state: list[Any], beta2: Any) -> None:
+        g, weights = grad.float(), p.float()
+        squares = g * g + 1e-30
+        if p.ndim >= 2:
+            row, column = (s.lerp_(squares.mean(axis), 1 - beta2) for s, axis in zip(state, (-1, -2), strict=True))
+            u = g * (row / row.mean(-1, keepdim=True)).rsqrt().unsqueeze(-1) * column.rsqrt().unsqueeze(-2)
+        else:
+            u = g * state[0].lerp_(squares, 1 - beta2).rsqrt()
+        rate = LR * weights.square().mean().sqrt().clamp(min=1e-3) / u.square().mean().sqrt().clamp(min=1)
+        p.copy_(weights - rate * u)
+
+    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = 100
+    compiled, beta2 = torch.compile(update, dynamic=False, fullgraph=True), torch.tensor(0.9)
+    calls = []
+    for p in tensors(workload, dtype):
+        shapes = [p.shape[:-1], p.shape[:-2] + p.shape[-1:]] if p.ndim >= 2 else [p.shape]
+        calls.append((p.data, p.grad, [torch.zeros(shape) for shape in shapes], beta2))
+    return lambda: [compiled(*call) for call in calls]
+
+
+def optax(workload: str, dtype: str) -> Step | None:
+    import jax
+    import optax
+
+    if dtype == "float16":  # its eps underflows
+        return None
+    params, grads = jax.device_put(arrays(workload, dtype))
+    optimizer = optax.adafactor(LR, min_dim_size_to_factor=1)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(carried: Any, grads: Any) -> Any:
+        updates, state = optimizer.update(grads, carried[1], carried[0])
+        return optax.apply_updates(carried[0], updates), state
+
+    carried = params, optimizer.init(params)
+
+    def step() -> None:
+        nonlocal carried
+        carried = jax.block_until_ready(update(carried, grads))
+
+    return step
+
+
+def mindspore(workload: str, dtype: str) -> Step | None:
+    import mindspore as ms
+
+    if dtype == "bfloat16":
+        return None
+    kernel = ms.ops.FusedAdaFactor(enable_scale_parameter=True)
+    scalars = [ms.Tensor(np.array(value, np.float32)) for value in ([1e-30, 1e-3], 1, 0, 0.9, 0, LR)]
+    calls = []
+    for shape, param, grad in zip(shapes_of(workload), *arrays(workload, dtype), strict=True):
+        state = [(1,), shape[:-1], shape[:-2] + shape[-1:], (1,)] if len(shape) >= 2 else [(1,), (1,), (1,), shape]
+        written = [ms.Parameter(ms.Tensor(array)) for array in (param, *(np.zeros(part, dtype) for part in state))]
+        calls.append((*scalars, ms.Tensor(grad), *written))
+    return lambda: [kernel(*call) for call in calls][-1].asnumpy()
