@@ -16,6 +16,7 @@ if find_spec(f"{__name__}.cpu") is None:
 from . import cpu as cpu
 
 if TYPE_CHECKING:
+    from . import elementwise as elementwise
     from . import optimizers as optimizers
 else:
 

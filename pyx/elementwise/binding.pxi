@@ -1,0 +1,275 @@
+# Turns a Python call into a job. It accepts plainly clean arguments and declines all else; fa.ops then names the fault.
+cimport numpy as cnp
+from arrays cimport dtype_tag
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
+from libc.math cimport NAN
+from libc.stdint cimport INT64_MAX, int32_t
+
+import numpy as np
+
+cnp.import_array()
+
+cdef enum:
+    MAX_ARGUMENTS = 20
+
+cdef frozenset REAL_TYPES = frozenset({float, np.float16, np.float32, np.float64, np.int32, np.int64})
+
+
+cpdef enum:
+    INPUT, UPDATED, RESULT, INDICES, NUMBER, FLAG
+
+
+cdef struct Parameter:
+    int kind
+    int slot  # or, for a number or flag, its place in k
+    bint float32
+    int like  # the position of the argument whose dtype a result has
+    double low, high, excluded
+
+
+cdef int constant(str name) except -1:
+    return globals()[name.upper()]
+
+
+cdef Loop find_loop(str rule) except NULL:
+    capsule = globals()["__pyx_capi__"][rule + "_loop"]
+    return <Loop>PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))
+
+
+cdef bint is_clean(value, bint subclass) noexcept:
+    """Whether a loop can read this array as it is."""
+    if not (cnp.PyArray_Check(value) if subclass else cnp.PyArray_CheckExact(value)):
+        return False
+    return F32 <= dtype_tag(<cnp.ndarray>value) <= BF16 and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
+
+
+cdef double as_number(value) except? -1:
+    """NaN for anything unusual."""
+    cdef int overflow
+    cdef long long integer
+    if cnp.PyArray_CheckExact(value) and cnp.PyArray_SIZE(<cnp.ndarray>value) == 1:
+        value = value.item()
+    if type(value) is int:
+        integer = PyLong_AsLongLongAndOverflow(value, &overflow)
+        return NAN if overflow else integer
+    return value if type(value) in REAL_TYPES else NAN
+
+
+cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
+    cdef char* first = cnp.PyArray_BYTES(a)
+    cdef char* second = cnp.PyArray_BYTES(b)
+    return max(first, second) < min(first + cnp.PyArray_NBYTES(a), second + cnp.PyArray_NBYTES(b))
+
+
+cdef bint has_rows(cnp.ndarray gradient, cnp.ndarray table, Py_ssize_t count) noexcept:
+    cdef int rank = cnp.PyArray_NDIM(table)
+    if rank == 0 or cnp.PyArray_NDIM(gradient) != rank or cnp.PyArray_DIM(gradient, 0) != count:
+        return False
+    return cnp.PyArray_CompareLists(cnp.PyArray_DIMS(gradient) + 1, cnp.PyArray_DIMS(table) + 1, rank - 1)
+
+
+cdef void start_job(Job* job, Loop loop, int traversal) noexcept:
+    job.loop, job.traversal, job.operand_count, job.aligned_slot = loop, traversal, 0, -1
+
+
+cdef void bind(Job* job, int slot, int kind, char* data, int dtype, Py_ssize_t stride) noexcept:
+    job.operands[job.operand_count] = Operand(slot, data, stride * item_size(dtype))
+    job.operand_count += 1
+    job.frame.dtype[slot] = dtype
+    if kind != RESULT:
+        job.frame.source[slot] = data
+    if kind != INPUT:
+        job.frame.target[slot] = data
+        if job.aligned_slot < 0 or dtype == F32 != job.frame.dtype[job.aligned_slot]:
+            job.aligned_slot = slot
+
+
+cdef object sorted_keys(Job* job, cnp.ndarray indices, Py_ssize_t rows):
+    """The array that holds job.keys, or None if the indices are unusual or out of range."""
+    if not (cnp.PyArray_ISSIGNED(indices) and cnp.PyArray_ISCARRAY_RO(indices) and cnp.PyArray_ITEMSIZE(indices) >= 4):
+        return None
+    cdef cnp.npy_intp count = cnp.PyArray_SIZE(indices), position
+    cdef const void* data = cnp.PyArray_DATA(indices)
+    cdef bint wide = cnp.PyArray_ITEMSIZE(indices) == 8
+    cdef cnp.ndarray array = <cnp.ndarray>cnp.PyArray_EMPTY(1, &count, cnp.NPY_INT64, False)
+    cdef int64_t* keys = <int64_t*>cnp.PyArray_DATA(array)
+    cdef int64_t row
+    cdef int shift = 0
+    while <int64_t>1 << shift < count:
+        shift += 1
+    rows = min(rows, INT64_MAX >> shift)
+    for position in range(count):
+        row = (<const int64_t*>data)[position] if wide else (<const int32_t*>data)[position]
+        if not 0 <= row < rows:
+            return None
+        keys[position] = row << shift | position
+    cnp.PyArray_Sort(array, 0, cnp.NPY_QUICKSORT)
+    job.keys, job.key_count, job.key_shift = keys, count, shift
+    return array
+
+
+cdef bint in_same_place(cnp.ndarray a, cnp.ndarray b) noexcept:
+    return cnp.PyArray_BYTES(a) == cnp.PyArray_BYTES(b) and dtype_tag(a) == dtype_tag(b)
+
+
+cdef object empty_like(array):
+    return np.empty(array.shape, array.dtype)
+
+
+cdef void launch(Job* job, int threads) noexcept:
+    cdef Operand* operand
+    job.frame.layout = F32
+    for operand in job.operands[:job.operand_count]:
+        if operand.slot < M:
+            job.frame.layout = job.frame.dtype[operand.slot]
+    for operand in job.operands[:job.operand_count]:
+        if job.frame.dtype[operand.slot] != usual_dtype(operand.slot, job.frame.layout):
+            job.frame.layout = MIXED
+            break
+    with nogil:
+        run_job(job, threads)
+
+
+cdef class Plan:
+    """An operation's description, in the form that a call can be checked against within a microsecond."""
+    cdef Loop loop
+    cdef int traversal
+    cdef Parameter[MAX_ARGUMENTS] parameters
+    cdef int count, lead, indices
+    cdef list absent, results
+
+    def __init__(self, operation):
+        names = [parameter.name for parameter in operation.parameters]
+        self.loop = find_loop(operation.rule)
+        self.traversal = constant(operation.traversal)
+        self.count = len(names)
+        self.lead = names.index(operation.lead)
+        self.indices = names.index("indices") if "indices" in names else -1
+        self.absent = [None] * (len(names) - operation.argument_count)
+        self.results = list(operation.results)
+        assert self.count <= MAX_ARGUMENTS
+        for position, parameter in enumerate(operation.parameters):
+            role, name = parameter.role, parameter.slot.removeprefix("one_minus_")
+            slot = constant(name) + (0 if name == parameter.slot else ONE_MINUS)
+            self.parameters[position] = Parameter(
+                constant(role.kind), slot, role.float32, parameter.like, role.low, role.high, role.excluded
+            )
+
+    cdef bint read_scalars(self, list values, Constants* constants) except -1:
+        cdef double[SCALARS] k
+        cdef const Parameter* parameter
+        cdef double number
+        cdef int i
+        for i in range(ONE_MINUS):
+            k[i], k[ONE_MINUS + i] = 0, 1
+        for i in range(self.count):
+            parameter = &self.parameters[i]
+            if parameter.kind == FLAG:
+                number = 1 if values[i] is True else 0 if values[i] is False else NAN
+            elif parameter.kind == NUMBER:
+                number = as_number(values[i])
+            else:
+                continue
+            if not parameter.low <= number <= parameter.high or <float>number == parameter.excluded:
+                return False
+            k[parameter.slot] = number
+            if parameter.slot < ONE_MINUS:
+                k[ONE_MINUS + parameter.slot] = 1 - number
+        derive(k)
+        for i in range(SCALARS):
+            constants.k[i] = splat(k[i])
+            constants.positive[i] = k[i] > 0
+        return True
+
+    cdef bint arrays_fit(self, list values, bint checked) except -1:
+        cdef const Parameter* parameter
+        cdef int i
+        cdef cnp.ndarray lead = <cnp.ndarray>values[self.lead], value, indices
+        if not is_clean(lead, checked):
+            return False
+        for i in range(self.count):
+            parameter, value = &self.parameters[i], <cnp.ndarray>values[i]
+            if parameter.kind > RESULT or parameter.kind == RESULT and value is None:
+                continue
+            if not is_clean(value, checked) or parameter.float32 and dtype_tag(value) != F32:
+                return False
+            if parameter.kind != INPUT and not cnp.PyArray_ISWRITEABLE(value):
+                return False
+            if parameter.kind == RESULT and dtype_tag(value) != dtype_tag(<cnp.ndarray>values[parameter.like]):
+                return False
+            if self.indices >= 0 and parameter.slot == GRAD:
+                indices = <cnp.ndarray>values[self.indices]
+                if not cnp.PyArray_CheckExact(indices) or cnp.PyArray_NDIM(indices) != 1:
+                    return False
+                if not has_rows(value, lead, cnp.PyArray_SIZE(indices)):
+                    return False
+            elif not cnp.PyArray_SAMESHAPE(value, lead):
+                return False
+        return True
+
+    cdef bint arrays_overlap(self, list values) except -1:
+        cdef cnp.ndarray written, other
+        cdef int i, j
+        for i in range(self.count):
+            written = <cnp.ndarray>values[i]
+            if not UPDATED <= self.parameters[i].kind <= RESULT or written is None:
+                continue
+            for j in range(self.count):
+                other = <cnp.ndarray>values[j]
+                if j == i or self.parameters[j].kind > INDICES or other is None or not overlap(written, other):
+                    continue
+                if self.parameters[i].kind == UPDATED or not in_same_place(written, other):
+                    return True
+        return False
+
+    def run(self, tuple arguments, int threads, bint checked=False):
+        """The results, or None with nothing changed. Subclasses of ndarray pass only once fa.ops has `checked` them."""
+        cdef Job job
+        cdef Constants constants
+        cdef const Parameter* parameter
+        cdef list values = [*arguments, *self.absent]
+        cdef int i
+        assert len(values) == self.count
+        if not (self.read_scalars(values, &constants) and self.arrays_fit(values, checked)):
+            return None
+        if self.arrays_overlap(values):
+            return None
+        cdef cnp.ndarray lead = <cnp.ndarray>values[self.lead], array
+        start_job(&job, self.loop, self.traversal)
+        job.frame.constants = &constants
+        job.size = job.width = cnp.PyArray_SIZE(lead)
+        if self.indices >= 0:
+            job.width = job.size // max(cnp.PyArray_DIM(lead, 0), 1)
+            keys = sorted_keys(&job, <cnp.ndarray>values[self.indices], cnp.PyArray_DIM(lead, 0))
+            if keys is None:
+                return None
+        for i in range(self.count):
+            parameter = &self.parameters[i]
+            if parameter.kind == RESULT and values[i] is None:
+                values[i] = empty_like(values[parameter.like])
+            if parameter.kind <= RESULT:
+                array = <cnp.ndarray>values[i]
+                bind(&job, parameter.slot, parameter.kind, cnp.PyArray_BYTES(array), dtype_tag(array), job.width)
+        launch(&job, threads)
+        return values[self.results[0]] if len(self.results) == 1 else tuple([values[i] for i in self.results])
+
+
+def run_over_rows(str rule, Py_ssize_t size, Py_ssize_t width, dict operands, int threads, Py_ssize_t period=1):
+    """Runs a rule without scalars on `size` elements, in rows of `width`; the last may be short. Nothing is checked.
+
+    `operands` gives each slot's array, its first element, and the elements from row to row.
+    """
+    cdef Job job
+    cdef Constants constants
+    cdef Py_ssize_t first, stride
+    cdef int slot, dtype
+    start_job(&job, find_loop(rule), ROWS)
+    job.frame.constants, job.size, job.width, job.period = &constants, size, width, period
+    for name, (array, first, stride) in operands.items():
+        slot = constant(name)
+        dtype = F32 if slot == MASK else dtype_tag(<cnp.ndarray>array)
+        bind(&job, slot, UPDATED, cnp.PyArray_BYTES(<cnp.ndarray>array) + first * item_size(dtype), dtype, stride)
+    # A mask's bits are addressed by whole vectors from the start.
+    job.aligned_slot = -1 if "mask" in operands else OUT
+    launch(&job, threads)

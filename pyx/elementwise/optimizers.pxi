@@ -1,0 +1,300 @@
+# The optimizers' rules. `api` lists a rule's loop by name, which is how fa.ops finds it.
+from formulas cimport moving_average
+from libc.math cimport INFINITY, pow, sqrt
+
+
+cdef void derive(double* k) noexcept nogil:
+    """What would otherwise be computed for every vector. A scalar that the operation lacks is 0."""
+    if k[GLOBAL_STEP] > 0:
+        k[ONE_MINUS + BETA1_POWER] = 1 - pow(k[BETA1], k[GLOBAL_STEP])
+        k[ONE_MINUS + BETA2_POWER] = 1 - pow(k[BETA2], k[GLOBAL_STEP])
+    k[UNBIAS1] = 1 / k[ONE_MINUS + BETA1_POWER]
+    k[UNBIAS2] = 1 / k[ONE_MINUS + BETA2_POWER]
+    k[STEP_SIZE] = k[LR] * sqrt(k[ONE_MINUS + BETA2_POWER]) * k[UNBIAS1]
+    if k[W_NORM] > 0 and k[U_NORM] > 0:
+        k[STEP_SIZE] *= k[W_NORM] / k[U_NORM]
+    k[INVERSE_LR] = 1 / k[LR]
+    k[INVERSE_ALPHA] = 1 / k[ALPHA]
+    k[ROOT_POWER] = k[LR_POWER] == -0.5
+    k[FALLING_RATE] = k[LR_POWER] < 0
+
+
+cdef inline vec over(vec a, vec b) noexcept nogil:
+    """a / b, but 0 where nothing has accumulated in b."""
+    return a / where(is_zero(b), splat(INFINITY), b)
+
+
+cdef inline vec over_root(vec a, vec b) noexcept nogil:
+    return a * where(is_zero(b), b, vrsqrt(b))
+
+
+cdef inline vec soft_threshold(vec x, vec threshold) noexcept nogil:
+    """sign(x) * max(|x| - threshold, 0)"""
+    return x - vclamp(x, threshold)
+
+
+cdef inline vec add(Cursor at, int slot, vec amount) noexcept nogil:
+    return write(at, slot, read(at, slot) + amount)
+
+
+cdef inline vec average(Cursor at, const vec* k, int slot, vec sample, int keep) noexcept nogil:
+    return write(at, slot, moving_average(read(at, slot), sample, k[keep], k[ONE_MINUS + keep]))
+
+
+cdef inline void descend(Cursor at, vec rate, vec direction) noexcept nogil:
+    write(at, VAR, madd(-rate, direction, read(at, VAR)))
+
+
+cdef inline void descend_proximally(Cursor at, const vec* k, vec rate, vec g) noexcept nogil:
+    write(at, VAR, soft_threshold(read(at, VAR) - rate * g, rate * k[L1]) / (splat(1) + rate * k[L2]))
+
+
+cdef inline void assign(Cursor at, const vec* k) noexcept nogil:
+    write(at, VAR, read(at, VALUE))
+
+
+cdef api void assign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(assign, frame, start, stop)
+
+
+cdef inline void assign_sub(Cursor at, const vec* k) noexcept nogil:
+    add(at, VAR, -read(at, VALUE))
+
+
+cdef api void assign_sub_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(assign_sub, frame, start, stop)
+
+
+cdef inline void gradient_descent(Cursor at, const vec* k) noexcept nogil:
+    descend(at, k[ALPHA], read(at, GRAD))
+
+
+cdef api void gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(gradient_descent, frame, start, stop)
+
+
+cdef inline void proximal_gradient_descent(Cursor at, const vec* k) noexcept nogil:
+    descend_proximally(at, k, k[ALPHA], read(at, GRAD))
+
+
+cdef api void proximal_gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(proximal_gradient_descent, frame, start, stop)
+
+
+cdef inline void sgd(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = madd(k[WEIGHT_DECAY], read(at, VAR), read(at, GRAD)), stat, accum
+    if enabled(at, MOMENTUM):
+        stat = read(at, STAT)
+        accum = moving_average(read(at, ACCUM), g, k[MOMENTUM], k[ONE_MINUS + DAMPENING])
+        accum = write(at, ACCUM, where(less(splat(0), stat), g, accum))
+        write(at, STAT, vmin(splat(0), stat))
+        g = madd(k[MOMENTUM], accum, g) if enabled(at, USE_NESTEROV) else accum
+    descend(at, k[LR], g)
+
+
+cdef api void sgd_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(sgd, frame, start, stop)
+
+
+cdef inline void momentum(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD)
+    cdef vec accum = write(at, ACCUM, madd(k[MOMENTUM], read(at, ACCUM), g))
+    descend(at, k[LR], madd(k[MOMENTUM], accum, g) if enabled(at, USE_NESTEROV) else accum)
+
+
+cdef api void momentum_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(momentum, frame, start, stop)
+
+
+cdef inline void keras_momentum(Cursor at, const vec* k) noexcept nogil:
+    cdef vec step = -k[LR] * read(at, GRAD)
+    cdef vec accum = write(at, ACCUM, madd(k[MOMENTUM], read(at, ACCUM), step))
+    add(at, VAR, madd(k[MOMENTUM], accum, step) if enabled(at, USE_NESTEROV) else accum)
+
+
+cdef api void keras_momentum_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(keras_momentum, frame, start, stop)
+
+
+cdef inline void add_sign(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA)
+    descend(at, k[LR], g * madd(k[SIGN_DECAY], vsign(g) * vsign(m), k[ALPHA]))
+
+
+cdef api void add_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(add_sign, frame, start, stop)
+
+
+cdef inline void power_sign(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA)
+    descend(at, k[LR], g * vexp2(splat(LOG2_E) * k[LOGBASE] * k[SIGN_DECAY] * vsign(g) * vsign(m)))
+
+
+cdef api void power_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(power_sign, frame, start, stop)
+
+
+cdef inline vec adam_direction(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA1), v = average(at, k, V, g * g, BETA2)
+    if enabled(at, USE_NESTEROV):
+        m = moving_average(m, g, k[BETA1], k[ONE_MINUS + BETA1])
+    return over(m, vsqrt(v) + k[EPSILON])
+
+
+cdef inline void adam(Cursor at, const vec* k) noexcept nogil:
+    descend(at, k[STEP_SIZE], adam_direction(at, k))
+
+
+cdef api void adam_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(adam, frame, start, stop)
+
+
+cdef inline void adam_update(Cursor at, const vec* k) noexcept nogil:
+    write(at, UPDATE, -k[STEP_SIZE] * adam_direction(at, k))
+
+
+cdef api void adam_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(adam_update, frame, start, stop)
+
+
+cdef inline void adam_weight_decay(Cursor at, const vec* k) noexcept nogil:
+    descend(at, k[LR], madd(k[WEIGHT_DECAY], read(at, VAR), adam_direction(at, k)))
+
+
+cdef api void adam_weight_decay_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(adam_weight_decay, frame, start, stop)
+
+
+cdef inline void amsgrad(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA1), v = average(at, k, V, g * g, BETA2)
+    cdef vec vhat = write(at, VHAT, vmax(read(at, VHAT), v))
+    descend(at, k[STEP_SIZE], over(m, vsqrt(vhat) + k[EPSILON]))
+
+
+cdef api void amsgrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(amsgrad, frame, start, stop)
+
+
+cdef inline void ada_max(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA1)
+    cdef vec v = write(at, V, vmax(k[BETA2] * read(at, V), vabs(g)))
+    descend(at, k[STEP_SIZE], over(m, v + k[EPSILON]))
+
+
+cdef api void ada_max_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(ada_max, frame, start, stop)
+
+
+cdef inline void lamb_update(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), decay = k[USE_WEIGHT_DECAY] * k[WEIGHT_DECAY] * read(at, VAR)
+    cdef vec m = average(at, k, M, g, BETA1) * k[UNBIAS1], v = average(at, k, V, g * g, BETA2) * k[UNBIAS2]
+    write(at, UPDATE, over(m, vsqrt(v) + k[EPSILON]) + decay)
+
+
+cdef api void lamb_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(lamb_update, frame, start, stop)
+
+
+cdef inline void lamb_next(Cursor at, const vec* k) noexcept nogil:
+    cdef vec decay = k[WEIGHT_DECAY] * read(at, VAR)
+    cdef vec m = average(at, k, M, read(at, GRAD), BETA1) * k[UNBIAS1]
+    cdef vec v = average(at, k, V, read(at, GRAD_SQUARED), BETA2) * k[UNBIAS2]
+    write(at, UPDATE_RSQRT, over_root(m, v + k[EPSILON]) + decay)
+    write(at, UPDATE, over(m, vsqrt(v) + k[EPSILON]) + decay)
+
+
+cdef api void lamb_next_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(lamb_next, frame, start, stop)
+
+
+cdef inline void lamb_weights(Cursor at, const vec* k) noexcept nogil:
+    descend(at, k[STEP_SIZE], read(at, UPDATE))
+
+
+cdef api void lamb_weights_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(lamb_weights, frame, start, stop)
+
+
+cdef inline void adadelta(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), accum = average(at, k, ACCUM, g * g, RHO)
+    cdef vec update = over_root(g, accum + k[EPSILON]) * vsqrt(read(at, ACCUM_UPDATE) + k[EPSILON])
+    average(at, k, ACCUM_UPDATE, update * update, RHO)
+    descend(at, k[LR], update)
+
+
+cdef api void adadelta_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(adadelta, frame, start, stop)
+
+
+cdef inline void adagrad(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD)
+    cdef vec accum = add(at, ACCUM, g * g) if enabled(at, UPDATE_SLOTS) else read(at, ACCUM)
+    descend(at, k[LR], over(g, vsqrt(accum) + k[EPSILON]))
+
+
+cdef api void adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(adagrad, frame, start, stop)
+
+
+cdef inline void proximal_adagrad(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD)
+    descend_proximally(at, k, over_root(k[LR], add(at, ACCUM, g * g)), g)
+
+
+cdef api void proximal_adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(proximal_adagrad, frame, start, stop)
+
+
+cdef inline void adagrad_da(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), z = soft_threshold(add(at, GRAD_ACCUM, g), k[L1] * k[GLOBAL_STEP])
+    cdef vec curvature = k[L2] * k[GLOBAL_STEP] * k[LR] + vsqrt(add(at, ACCUM, g * g))
+    write(at, VAR, where(is_zero(curvature), read(at, VAR), -k[LR] * z / curvature))
+
+
+cdef api void adagrad_da_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(adagrad_da, frame, start, stop)
+
+
+cdef inline void rms_prop(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), variance = average(at, k, MEAN_SQUARE, g * g, RHO) + k[EPSILON]
+    add(at, VAR, -write(at, MOMENT, madd(k[MOMENTUM], read(at, MOMENT), over_root(k[LR] * g, variance))))
+
+
+cdef api void rms_prop_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(rms_prop, frame, start, stop)
+
+
+cdef inline void centered_rms_prop(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), mean = average(at, k, MEAN_GRADIENT, g, RHO), old = read(at, MOMENT)
+    cdef vec variance = madd(-mean, mean, average(at, k, MEAN_SQUARE, g * g, RHO)) + k[EPSILON]
+    cdef vec moment = madd(k[MOMENTUM], old, k[LR] * g * vrsqrt(variance))
+    write(at, MOMENT, where(less(splat(0), variance), moment, old))
+    add(at, VAR, where(less(splat(0), variance), -moment, splat(0)))
+
+
+cdef api void centered_rms_prop_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(centered_rms_prop, frame, start, stop)
+
+
+cdef inline vec accum_power(Cursor at, const vec* k, vec square, vec* growth) noexcept nogil:
+    """Adds to accum. Returns accum^-lr_power, and how much that grew, which a subtraction would lose."""
+    cdef vec old = read(at, ACCUM), new = write(at, ACCUM, old + square), power = splat(1)
+    growth[0] = splat(0)
+    if enabled(at, ROOT_POWER):
+        power = vsqrt(new)
+        growth[0] = over(square, power + vsqrt(old))
+    elif enabled(at, FALLING_RATE):
+        power = vexp2(-k[LR_POWER] * vlog2(new))
+        growth[0] = -power * vexp2m1(k[LR_POWER] * vlog2p1(vmax(square / old, splat(0))))
+    return power
+
+
+cdef inline void ftrl(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), var = read(at, VAR), growth
+    cdef vec curvature = madd(accum_power(at, k, g * g, &growth), k[INVERSE_LR], splat(2) * k[L2])
+    cdef vec z = add(at, LINEAR, madd(splat(2) * k[L2_SHRINKAGE] - growth * k[INVERSE_LR], var, g))
+    write(at, VAR, over(soft_threshold(-z, k[L1]), curvature))
+
+
+cdef api void ftrl_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    sweep(ftrl, frame, start, stop)

@@ -1,0 +1,103 @@
+# What a rule is written in, and the loop around it, which owns dtypes and tails.
+from dtype cimport BF16, F16, F32, UNSUPPORTED, item_size
+from vec cimport LANES, less, load, madd, prefetch, splat, store, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
+from vecmath cimport (
+    LOG2_E, is_nan, is_zero, load_bits, store_bits, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign,
+)
+
+
+# An argument of a function in fa.ops goes to the slot or scalar of its name.
+cpdef enum:
+    # Data, which usually shares one dtype.
+    VAR, GRAD, GRAD_SQUARED, VALUE, UPDATE, UPDATE_RSQRT, X, Y, DY, GATE, OUT, GATE_OUT
+    # State, which is usually float32.
+    M, V, VHAT, ACCUM, ACCUM_UPDATE, GRAD_ACCUM, LINEAR, STAT, MEAN_GRADIENT, MEAN_SQUARE, MOMENT, W, MASK
+    SLOTS
+
+
+cpdef enum:
+    LR, ALPHA, BETA, BETA1, BETA2, BETA1_POWER, BETA2_POWER, RHO, MOMENTUM, DAMPENING, EPSILON, WEIGHT_DECAY
+    L1, L2, L2_SHRINKAGE, LR_POWER, LOGBASE, SIGN_DECAY, GLOBAL_STEP, W_NORM, U_NORM
+    USE_NESTEROV, UPDATE_SLOTS, USE_WEIGHT_DECAY
+    # Set by `derive`.
+    STEP_SIZE, UNBIAS1, UNBIAS2, INVERSE_LR, INVERSE_ALPHA, ROOT_POWER, FALLING_RATE
+    # k[ONE_MINUS + BETA1] is 1 - beta1, taken in float64 unless the caller passes it.
+    ONE_MINUS
+
+
+cdef enum:
+    SCALARS = 2 * ONE_MINUS
+    MIXED = UNSUPPORTED
+
+
+cdef struct Constants:
+    vec k[SCALARS]
+    bint positive[SCALARS]
+
+
+cdef struct Frame:
+    char* source[SLOTS]
+    char* target[SLOTS]
+    int dtype[SLOTS]
+    int layout  # the dtype of all data, if all state is float32; else MIXED
+    const Constants* constants
+
+
+cdef struct Cursor:
+    Frame* frame
+    int layout
+    Py_ssize_t index
+    Py_ssize_t count
+
+
+ctypedef void (*Rule)(Cursor at, const vec* k) noexcept nogil
+ctypedef void (*Loop)(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
+
+
+cdef inline int usual_dtype(int slot, int layout) noexcept nogil:
+    return layout if slot < M else F32
+
+
+cdef inline int dtype_at(Cursor at, int slot) noexcept nogil:
+    return at.frame.dtype[slot] if at.layout == MIXED else usual_dtype(slot, at.layout)
+
+
+cdef inline vec read(Cursor at, int slot) noexcept nogil:
+    cdef int dtype = dtype_at(at, slot)
+    cdef const char* source = at.frame.source[slot]
+    if dtype == F32:
+        return load(source, F32, at.index, at.count)
+    return load(source, F16 if dtype == F16 else BF16, at.index, at.count)
+
+
+cdef inline vec write(Cursor at, int slot, vec value) noexcept nogil:
+    """Returns the value unrounded."""
+    store(at.frame.target[slot], dtype_at(at, slot), at.index, at.count, value)
+    return value
+
+
+cdef inline bint enabled(Cursor at, int scalar) noexcept nogil:
+    return at.frame.constants.positive[scalar]
+
+
+cdef inline Py_ssize_t whole_vectors(
+    Rule rule, Frame* frame, int layout, Py_ssize_t start, Py_ssize_t stop
+) noexcept nogil:
+    cdef const vec* k = &frame.constants.k[0]
+    while start + LANES <= stop:
+        rule(Cursor(frame, layout, start, LANES), k)
+        start += LANES
+    return start
+
+
+cdef inline void sweep(Rule rule, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """The usual layouts get a loop each. The last loop, which asks for each operand's dtype, also takes their tails."""
+    if frame.layout == F32:
+        start = whole_vectors(rule, frame, F32, start, stop)
+    elif frame.layout == F16:
+        start = whole_vectors(rule, frame, F16, start, stop)
+    elif frame.layout == BF16:
+        start = whole_vectors(rule, frame, BF16, start, stop)
+    while start < stop:
+        rule(Cursor(frame, MIXED, start, stop - start), &frame.constants.k[0])
+        start += LANES
