@@ -37,6 +37,15 @@ def sample(call: Callable[[], object], seconds: float) -> list[float]:
     return samples
 
 
+def wait_until_idle() -> None:
+    """Lets this process's pools fall asleep, or they would slow the next contender. ONNX Runtime's spins for long."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def serve(module: str, function: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # peers print
@@ -47,14 +56,14 @@ def serve(module: str, function: str) -> None:
         if verb == "prepare":
             call = None  # frees the last case first
             call = prepare(*argument)
-        print(json.dumps(call and sample(call, argument if verb == "time" else 0.02)), file=replies)
+        samples = call and sample(call, argument if verb == "time" else 0.02)
+        wait_until_idle()
+        print(json.dumps(samples), file=replies)
 
 
 def ask(worker: "subprocess.Popen[str]", verb: str, argument: object) -> list[float] | None:
     print(json.dumps([verb, argument]), file=worker.stdin, flush=True)
-    reply = json.loads(worker.stdout.readline())
-    time.sleep(0.01)  # lets its pool fall asleep
-    return reply
+    return json.loads(worker.stdout.readline())
 
 
 def compare(
