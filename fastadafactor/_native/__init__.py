@@ -17,7 +17,10 @@ from . import cpu as cpu
 
 if TYPE_CHECKING:
     from . import elementwise as elementwise
+    from . import layer_norm as layer_norm
+    from . import layout as layout
     from . import optimizers as optimizers
+    from . import sums as sums
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -53,6 +53,7 @@ from .fused import (
     lamb_next_mv_with_decay,
 )
 from .lamb import lamb
+from .normalization import layer_norm, layer_norm_grad
 from .sparse import (
     fused_sparse_adam,
     fused_sparse_ftrl,
@@ -70,6 +71,7 @@ from .sparse import (
     sparse_apply_proximal_gradient_descent,
     sparse_apply_rms_prop,
 )
+from .sums import reduce_mean, reduce_sum
 
 __all__ = [
     "REGISTRY",
@@ -117,7 +119,11 @@ __all__ = [
     "lamb_apply_optimizer_assign",
     "lamb_apply_weight_assign",
     "lamb_next_mv_with_decay",
+    "layer_norm",
+    "layer_norm_grad",
     "prelu",
+    "reduce_mean",
+    "reduce_sum",
     "relu",
     "relu6_grad",
     "relu_grad_v2",

@@ -1,0 +1,3 @@
+from .._checks import Array
+
+def untransposed(x: Array, threads: int) -> Array: ...
