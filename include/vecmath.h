@@ -16,11 +16,11 @@ INLINE vec vclamp(vec x, vec limit) { return vmin(limit, vmax(-limit, x)); }
 
 /* (2^f - 1) / f for |f| <= 1/2, interpolated at the Chebyshev points. */
 INLINE vec exp2_slope(vec f) {
-    vec p = madd(f, splat(0.00015453163f), splat(0.0013390863f));
-    p = madd(f, p, splat(0.009618083f));
-    p = madd(f, p, splat(0.05550357f));
-    p = madd(f, p, splat(0.2402265f));
-    return madd(f, p, splat(0.6931472f));
+    /* In pairs, since the loops that use it wait on latency more than on throughput. */
+    vec low = madd(f, splat(0.2402265f), splat(0.6931472f));
+    vec middle = madd(f, splat(0.009618083f), splat(0.05550357f));
+    vec high = madd(f, splat(0.00015453163f), splat(0.0013390863f));
+    return madd(f * f, madd(f * f, high, middle), low);
 }
 
 /* Sets *fraction to t - n for the nearest integer n, and returns 2^(n + shift), for n + shift in [-127, 128]. */
@@ -46,7 +46,7 @@ INLINE vec vexp2(vec t) {
 INLINE vec vexp2m1(vec t) {
     /* Half the power is finite even where the result overflows, so no inf - inf arises. */
     vec f, half = split_power(vmin(splat(128.25f), vmax(splat(-64), t)), -1, &f);
-    return madd(half * exp2_slope(f), f + f, (half - 0.5f) * 2.0f);
+    return madd(half * f, exp2_slope(f), half - 0.5f) * 2.0f;
 }
 
 INLINE vec vlog2(vec x) {

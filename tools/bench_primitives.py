@@ -56,7 +56,7 @@ def numpy_formula(name: str, shape: list[int], dtype: str) -> Call:
 
 
 def memory_floor(name: str, shape: list[int], dtype: str) -> Call:
-    """Moves the same bytes with torch's simplest kernels: each written array takes in one that is read, while they last."""
+    """Moves the same bytes with torch's simplest kernels, pairing arrays that are written with ones that are read."""
     import torch
 
     case = BY_NAME[name]
@@ -123,21 +123,16 @@ def torch_on_table(name: str) -> Call:
     return step
 
 
-def floor_table(names: list[str]) -> Iterator[Row]:
-    dtypes = ["float32", "bfloat16"]
+def floor_table(names: list[str], sparse: bool) -> Iterator[Row]:
+    names, dtypes = [name for name in names if bool(BY_NAME[name].repeats) == sparse], ["float32", "bfloat16"]
+    small = list(compare({"ours": ours, "NumPy": numpy_formula}, [(name, (8, 8), "float32") for name in names], 0.01))
     cases = [(name, LARGE, dtype) for name in names for dtype in dtypes]
-    timings = compare({"ours": ours, "floor": memory_floor}, cases, seconds=0.1)
-    for name in names:
+    large = compare({"ours": ours, "floor": memory_floor}, cases, seconds=0.08)
+    for name, calls in zip(names, small, strict=True):
         row = {"Primitive": name}
-        for dtype, times in zip(dtypes, timings, strict=False):
-            row |= {dtype: duration(times["ours"]), f"{dtype} / floor": f"{times['ours'] / times['floor']:.2f}"}
-        yield row
-
-
-def small_table(names: list[str]) -> Iterator[Row]:
-    timings = compare({"ours": ours, "NumPy": numpy_formula}, [(name, (8, 8), "float32") for name in names], 0.02)
-    for name, times in zip(names, timings, strict=True):
-        yield {"Primitive": name, "fastadafactor": duration(times["ours"]), "NumPy": duration(times["NumPy"])}
+        for dtype, times in zip(dtypes, large, strict=False):
+            row[dtype] = f"{duration(times['ours'])}, {times['ours'] / times['floor']:.2f}"
+        yield row | {"64 elements": duration(calls["ours"]), "NumPy, 64 elements": duration(calls["NumPy"])}
 
 
 def torch_table(contenders: dict[str, Any], labels: dict[str, str], names: list[str]) -> Iterator[Row]:
@@ -154,9 +149,9 @@ TABLES = {
         {"ours": ours_on_model, "torch": torch_on_model, "foreach": torch_foreach_on_model},
         {name: ", ".join([optimizer, *options]) for name, (optimizer, options) in TORCH_OPTIMIZERS.items()},
     ),
-    "sparse": functools.partial(torch_table, {"ours": ours_on_table, "torch": torch_on_table}, TORCH_SPARSE),
-    "floor": floor_table,
-    "small": small_table,
+    "embedding": functools.partial(torch_table, {"ours": ours_on_table, "torch": torch_on_table}, TORCH_SPARSE),
+    "dense": functools.partial(floor_table, sparse=False),
+    "sparse": functools.partial(floor_table, sparse=True),
 }
 
 
@@ -166,8 +161,9 @@ def main(description: str, tables: dict[str, Any], cases: list[Case], page: str)
     parser.add_argument("--write", action="store_true", help=f"put the tables in docs/{page}")
     options = parser.parse_args()
     for table, rows in tables.items():
-        if names := [case.name for case in cases if re.search(options.only, f"{table} {case.name}")]:
-            publish(list(rows(names)), table, page if options.write else None)
+        names = [case.name for case in cases if re.search(options.only, f"{table} {case.name}")]
+        if names and (measured := list(rows(names))):
+            publish(measured, table, page if options.write else None)
 
 
 if __name__ == "__main__":

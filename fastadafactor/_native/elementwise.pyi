@@ -8,5 +8,5 @@ class Plan:
     def run(self, arguments: tuple[object, ...], threads: int, checked: bool = False) -> Any: ...
 
 def run_over_rows(
-    rule: str, size: int, width: int, operands: dict[str, tuple[Array, int, int]], threads: int, period: int = 1
+    rule: str, size: int, width: int, operands: dict[str, tuple[Array, int, int]], threads: int, channels: int
 ) -> None: ...

@@ -114,10 +114,28 @@ def run(function: Callable[..., Any], *arguments: object) -> Any:
     plan = _plan(_native.elementwise, function)
     results = plan.run(arguments, cpu.thread_count())
     if results is None:
+        if (axes := _memory_order(describe(function), arguments)) is not None:
+            turned = (value.transpose(axes) if np.ndim(value) == len(axes) else value for value in arguments)
+            return run(function, *turned).transpose(np.argsort(axes))
         results = plan.run(_checked(describe(function), arguments), cpu.thread_count(), True)
     if results is None:
         raise RuntimeError(f"the arguments of {function.__name__} changed while they were being checked")
     return results
+
+
+def _memory_order(operation: Operation, arguments: tuple[Any, ...]) -> list[int] | None:
+    """The transposition that makes all of an allocating activation's inputs C-contiguous, if they need one.
+
+    Its result then keeps their layout, as a ufunc's does. A transposing copy would take many times the arithmetic.
+    """
+    if operation.parameters[-1].name != "out" or arguments[-1] is not None:
+        return None
+    inputs = [value for value, each in zip(arguments, operation.parameters, strict=True) if each.role.kind == "input"]
+    if not all(type(array) is np.ndarray and array.shape == inputs[0].shape for array in inputs):
+        return None
+    axes = sorted(range(inputs[0].ndim), key=lambda axis: -inputs[0].strides[axis])
+    fits = not inputs[0].flags.c_contiguous and all(array.transpose(axes).flags.c_contiguous for array in inputs)
+    return axes if fits else None
 
 
 def _checked(operation: Operation, arguments: tuple[Any, ...]) -> tuple[object, ...]:
@@ -129,7 +147,7 @@ def _checked(operation: Operation, arguments: tuple[Any, ...]) -> tuple[object, 
     expected = {name: lead.shape for name, role in roles.items() if role.kind in ("input", "updated")}
     if "indices" in clean:
         _check_rows(clean["indices"], lead)
-        clean["indices"] = np.ascontiguousarray(clean["indices"], np.int64)
+        clean["indices"] = np.array(clean["indices"], np.int64)
         expected["grad"] = clean["indices"].shape + lead.shape[1:]
     for name, shape in expected.items():
         _checks.shape(name, clean[name].shape, shape)

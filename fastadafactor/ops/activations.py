@@ -12,8 +12,6 @@ from .._native import cpu
 from ._driver import Input, NonZero, OptionalInput, Out, checked_out, elementwise, run
 
 MASK_BITS = 32
-# Rows shorter than this spend more time starting than running.
-SHORT_ROW = 512
 
 
 @elementwise("relu", returns="out")
@@ -26,7 +24,7 @@ def relu_mask(x: Array) -> Array:
     """The mask for `relu_grad_v2`: bit i % 32 of uint32 word i // 32 is set where flat element i of x is > 0."""
     x = _checks.readable("x", x)
     mask = np.zeros(-(-x.size // MASK_BITS), np.uint32)
-    _run_rows("relu_mask", x.size, x.size, x=(x, 0, 0), mask=(mask, 0, 0))
+    _run_rows("relu_mask", x.size, x.size, {"x": (x, 0, 0), "mask": (mask, 0, 0)})
     return mask
 
 
@@ -39,7 +37,7 @@ def relu_grad_v2(dy: Array, mask: Array, *, out: Array | None = None) -> Array:
     _checks.shape("mask", words.shape, [-(-dy.size // MASK_BITS)])
     out = checked_out(out, dy.shape, dy.dtype, read)
     words = words.astype(np.uint32, copy=False)
-    _run_rows("relu_grad", dy.size, dy.size, dy=(dy, 0, 0), mask=(words, 0, 0), out=(out, 0, 0))
+    _run_rows("relu_grad", dy.size, dy.size, {"dy": (dy, 0, 0), "mask": (words, 0, 0), "out": (out, 0, 0)})
     return out
 
 
@@ -57,14 +55,8 @@ def prelu(x: Array, w: Array | float, *, out: Array | None = None) -> Array:
     if slopes.size != 1:
         _checks.shape("w", slopes.shape, [channels])
     out = checked_out(out, x.shape, x.dtype, read)
-    rule, width, step, period = "prelu_row", x.size if slopes.size == 1 else math.prod(x.shape[2:]), 1, slopes.size
-    if slopes.size > 1 and 0 < width < SHORT_ROW and (width == 1 or len(x) >= 8 or width < 8):
-        # Whole samples become one row, beside a slope for each element.
-        slopes = slopes.repeat(width)
-        if slopes.size < SHORT_ROW < x.size:
-            slopes = np.tile(slopes, SHORT_ROW)[: 16 * slopes.size * -(-SHORT_ROW // slopes.size)]
-        rule, width, step, period = "prelu", slopes.size, 0, 1
-    _run_rows(rule, x.size, width, period, x=(x, 0, width), w=(slopes, 0, step), out=(out, 0, width))
+    width = math.prod(x.shape[2:]) if slopes.size > 1 else x.size
+    _run_rows("prelu", x.size, width, {"x": (x, 0, 0), "w": (slopes, 0, 0), "out": (out, 0, 0)}, slopes.size)
     return out
 
 
@@ -110,7 +102,7 @@ def glu(x: Array, *, axis: int = -1, out: Array | None = None) -> Array:
     x = _checks.readable("x", x)
     shape, width = _halves(x.shape, axis)
     out = checked_out(out, shape, x.dtype, read)
-    _run_rows("glu", out.size, width, x=(x, 0, 2 * width), gate=(x, width, 2 * width), out=(out, 0, width))
+    _run_rows("glu", out.size, width, {"x": (x, 0, 2 * width), "gate": (x, width, 2 * width), "out": (out, 0, width)})
     return out
 
 
@@ -123,7 +115,7 @@ def glu_grad(dy: Array, x: Array, *, axis: int, out: Array | None = None) -> Arr
     out = checked_out(out, x.shape, x.dtype, read)
     first, second = (0, 2 * width), (width, 2 * width)
     halves = {"x": (x, *first), "gate": (x, *second), "out": (out, *first), "gate_out": (out, *second)}
-    _run_rows("glu_grad", dy.size, width, 1, dy=(dy, 0, width), **halves)
+    _run_rows("glu_grad", dy.size, width, {"dy": (dy, 0, width), **halves})
     return out
 
 
@@ -138,5 +130,5 @@ def _halves(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int]:
     return shape[:axis] + inner, math.prod(inner)
 
 
-def _run_rows(rule: str, size: int, width: int, period: int = 1, **operands: tuple[Array, int, int]) -> None:
-    _native.elementwise.run_over_rows(rule, size, width, operands, cpu.thread_count(), period)
+def _run_rows(rule: str, size: int, width: int, operands: dict[str, tuple[Array, int, int]], channels: int = 0) -> None:
+    _native.elementwise.run_over_rows(rule, size, width, operands, cpu.thread_count(), channels)

@@ -26,7 +26,7 @@ cdef inline vec leaky(vec x, vec negative_side) noexcept nogil:
 
 
 cdef inline void relu(Cursor at, const vec* k) noexcept nogil:
-    write(at, OUT, vmax(splat(0), read(at, X)))
+    output(at, vmax(splat(0), read(at, X)), EXACT)
 
 
 cdef api void relu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -42,7 +42,7 @@ cdef api void relu_mask_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) no
 
 
 cdef inline void relu_grad(Cursor at, const vec* k) noexcept nogil:
-    write(at, OUT, where(load_bits(at.frame.source[MASK], at.index), read(at, DY), splat(0)))
+    output(at, where(load_bits(at.frame.source[MASK], at.index), read(at, DY), splat(0)), EXACT)
 
 
 cdef api void relu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -51,7 +51,7 @@ cdef api void relu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) no
 
 cdef inline void relu6_grad(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = read(at, X), dy = where(less(splat(0), x) & ~less(splat(6), x), read(at, DY), splat(0))
-    write(at, OUT, where(is_nan(x), x, dy))
+    output(at, where(is_nan(x), x, dy), EXACT)
 
 
 cdef api void relu6_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -60,25 +60,16 @@ cdef api void relu6_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) n
 
 cdef inline void prelu(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = read(at, X)
-    write(at, OUT, leaky(x, read(at, W) * x))
+    output(at, leaky(x, read_by_channel(at) * x), ROUNDED)
 
 
 cdef api void prelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(prelu, frame, start, stop)
 
 
-cdef inline void prelu_row(Cursor at, const vec* k) noexcept nogil:
-    cdef vec x = read(at, X)
-    write(at, OUT, leaky(x, splat((<const float*>at.frame.source[W])[0]) * x))
-
-
-cdef api void prelu_row_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    sweep(prelu_row, frame, start, stop)
-
-
 cdef inline void celu(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = read(at, X)
-    write(at, OUT, leaky(x, k[ALPHA] * vexp2m1(x * k[INVERSE_ALPHA] * splat(LOG2_E))))
+    output(at, leaky(x, k[ALPHA] * vexp2m1(x * k[INVERSE_ALPHA] * splat(LOG2_E))), ROUNDED)
 
 
 cdef api void celu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -87,7 +78,7 @@ cdef api void celu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcep
 
 cdef inline void selu(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = read(at, X)
-    write(at, OUT, splat(1.0507009873554805) * leaky(x, splat(1.6732632423543772) * vexp2m1(x * splat(LOG2_E))))
+    output(at, splat(1.0507009873554805) * leaky(x, splat(1.6732632423543772) * vexp2m1(x * splat(LOG2_E))), ROUNDED)
 
 
 cdef api void selu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -96,7 +87,7 @@ cdef api void selu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcep
 
 cdef inline void gelu(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = vmax(splat(-FLT_MAX), read(at, X))
-    write(at, OUT, gated(x, x * gelu_factor(x, 1, -M_LOG2E)))
+    output(at, gated(x, x * gelu_factor(x, 1, -M_LOG2E)), ROUNDED)
 
 
 cdef api void gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -106,7 +97,7 @@ cdef api void gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcep
 cdef inline void gelu_grad(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = vclamp(read(at, X), splat(100)), slope
     cdef vec gate = sigmoid(x * gelu_factor(x, 1, -M_LOG2E), &slope)
-    write(at, OUT, read(at, DY) * madd(x * gelu_factor(x, 3, 1), slope, gate))
+    output(at, read(at, DY) * madd(x * gelu_factor(x, 3, 1), slope, gate), ROUNDED)
 
 
 cdef api void gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -115,7 +106,7 @@ cdef api void gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) no
 
 cdef inline void fast_gelu(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = vmax(splat(-FLT_MAX), read(at, X))
-    write(at, OUT, gated(x, x * splat(-1.702 * M_LOG2E)))
+    output(at, gated(x, x * splat(-1.702 * M_LOG2E)), ROUNDED)
 
 
 cdef api void fast_gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -125,7 +116,7 @@ cdef api void fast_gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) no
 cdef inline void fast_gelu_grad(Cursor at, const vec* k) noexcept nogil:
     cdef vec x = vclamp(read(at, X), splat(100)), slope
     cdef vec gate = sigmoid(x * splat(-1.702 * M_LOG2E), &slope)
-    write(at, OUT, read(at, DY) * madd(x * splat(1.702), slope, gate))
+    output(at, read(at, DY) * madd(x * splat(1.702), slope, gate), ROUNDED)
 
 
 cdef api void fast_gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -133,7 +124,7 @@ cdef api void fast_gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t sto
 
 
 cdef inline void glu(Cursor at, const vec* k) noexcept nogil:
-    write(at, OUT, gated(read(at, X), read(at, GATE) * splat(-LOG2_E)))
+    output(at, gated(read(at, X), read(at, GATE) * splat(-LOG2_E)), ROUNDED)
 
 
 cdef api void glu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -142,7 +133,7 @@ cdef api void glu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept
 
 cdef inline void glu_grad(Cursor at, const vec* k) noexcept nogil:
     cdef vec dy = read(at, DY), x = read(at, X), slope
-    write(at, OUT, dy * sigmoid(read(at, GATE) * splat(-LOG2_E), &slope))
+    output(at, dy * sigmoid(read(at, GATE) * splat(-LOG2_E), &slope), ROUNDED)
     write(at, GATE_OUT, dy * (x * slope))
 
 

@@ -6,6 +6,8 @@ from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.math cimport NAN
 from libc.stdint cimport INT64_MAX, int32_t
 
+from functools import cache
+
 import numpy as np
 
 cnp.import_array()
@@ -28,12 +30,17 @@ cdef struct Parameter:
     double low, high, excluded
 
 
-cdef int constant(str name) except -1:
+cdef dict LOOPS = {name.removesuffix("_loop"): capsule for name, capsule in globals()["__pyx_capi__"].items()}
+
+
+@cache
+def constant(name):
+    """A `cpdef` constant, by the name that fa.ops gives it."""
     return globals()[name.upper()]
 
 
 cdef Loop find_loop(str rule) except NULL:
-    capsule = globals()["__pyx_capi__"][rule + "_loop"]
+    capsule = LOOPS[rule]
     return <Loop>PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))
 
 
@@ -76,7 +83,7 @@ cdef void start_job(Job* job, Loop loop, int traversal) noexcept:
 cdef void bind(Job* job, int slot, int kind, char* data, int dtype, Py_ssize_t stride) noexcept:
     job.operands[job.operand_count] = Operand(slot, data, stride * item_size(dtype))
     job.operand_count += 1
-    job.frame.dtype[slot] = dtype
+    job.frame.dtype[slot], job.frame.upcoming[slot] = dtype, data + BYTES_AHEAD
     if kind != RESULT:
         job.frame.source[slot] = data
     if kind != INPUT:
@@ -127,6 +134,10 @@ cdef void launch(Job* job, int threads) noexcept:
         if job.frame.dtype[operand.slot] != usual_dtype(operand.slot, job.frame.layout):
             job.frame.layout = MIXED
             break
+    job.streaming = job.aligned_slot == OUT and job.size * item_size(job.frame.dtype[OUT]) >= STREAMED_BYTES
+    for operand in job.operands[:job.operand_count]:
+        if job.streaming and operand.slot != OUT and operand.data == job.frame.target[OUT]:
+            job.streaming = False
     with nogil:
         run_job(job, threads)
 
@@ -255,8 +266,8 @@ cdef class Plan:
         return values[self.results[0]] if len(self.results) == 1 else tuple([values[i] for i in self.results])
 
 
-def run_over_rows(str rule, Py_ssize_t size, Py_ssize_t width, dict operands, int threads, Py_ssize_t period=1):
-    """Runs a rule without scalars on `size` elements, in rows of `width`; the last may be short. Nothing is checked.
+def run_over_rows(str rule, Py_ssize_t size, Py_ssize_t width, dict operands, int threads, Py_ssize_t channels):
+    """Runs a rule without scalars on `size` elements, in rows of `width`. Nothing is checked.
 
     `operands` gives each slot's array, its first element, and the elements from row to row.
     """
@@ -264,8 +275,8 @@ def run_over_rows(str rule, Py_ssize_t size, Py_ssize_t width, dict operands, in
     cdef Constants constants
     cdef Py_ssize_t first, stride
     cdef int slot, dtype
-    start_job(&job, find_loop(rule), ROWS)
-    job.frame.constants, job.size, job.width, job.period = &constants, size, width, period
+    start_job(&job, find_loop(rule), CHANNELS if channels else ROWS)
+    job.frame.constants, job.size, job.width, job.channels = &constants, size, width, channels
     for name, (array, first, stride) in operands.items():
         slot = constant(name)
         dtype = F32 if slot == MASK else dtype_tag(<cnp.ndarray>array)

@@ -15,6 +15,7 @@ cdef void derive(double* k) noexcept nogil:
         k[STEP_SIZE] *= k[W_NORM] / k[U_NORM]
     k[INVERSE_LR] = 1 / k[LR]
     k[INVERSE_ALPHA] = 1 / k[ALPHA]
+    k[L2_FACTOR] = 1 / (1 + k[ALPHA] * k[L2])
     k[ROOT_POWER] = k[LR_POWER] == -0.5
     k[FALLING_RATE] = k[LR_POWER] < 0
 
@@ -45,8 +46,8 @@ cdef inline void descend(Cursor at, vec rate, vec direction) noexcept nogil:
     write(at, VAR, madd(-rate, direction, read(at, VAR)))
 
 
-cdef inline void descend_proximally(Cursor at, const vec* k, vec rate, vec g) noexcept nogil:
-    write(at, VAR, soft_threshold(read(at, VAR) - rate * g, rate * k[L1]) / (splat(1) + rate * k[L2]))
+cdef inline vec l1_step(Cursor at, const vec* k, vec rate, vec g) noexcept nogil:
+    return soft_threshold(madd(-rate, g, read(at, VAR)), rate * k[L1])
 
 
 cdef inline void assign(Cursor at, const vec* k) noexcept nogil:
@@ -74,7 +75,7 @@ cdef api void gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t s
 
 
 cdef inline void proximal_gradient_descent(Cursor at, const vec* k) noexcept nogil:
-    descend_proximally(at, k, k[ALPHA], read(at, GRAD))
+    write(at, VAR, l1_step(at, k, k[ALPHA], read(at, GRAD)) * k[L2_FACTOR])
 
 
 cdef api void proximal_gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -237,8 +238,8 @@ cdef api void adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noex
 
 
 cdef inline void proximal_adagrad(Cursor at, const vec* k) noexcept nogil:
-    cdef vec g = read(at, GRAD)
-    descend_proximally(at, k, over_root(k[LR], add(at, ACCUM, g * g)), g)
+    cdef vec g = read(at, GRAD), rate = over_root(k[LR], add(at, ACCUM, g * g))
+    write(at, VAR, l1_step(at, k, rate, g) / madd(rate, k[L2], splat(1)))
 
 
 cdef api void proximal_adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:

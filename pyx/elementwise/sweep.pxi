@@ -1,8 +1,9 @@
 # What a rule is written in, and the loop around it, which owns dtypes and tails.
 from dtype cimport BF16, F16, F32, UNSUPPORTED, item_size
-from vec cimport LANES, less, load, madd, prefetch, splat, store, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
+from vec cimport LANES, element, less, load, madd, prefetch, splat, store, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
 from vecmath cimport (
-    LOG2_E, is_nan, is_zero, load_bits, store_bits, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign,
+    LOG2_E, finish_streaming, is_nan, is_zero, load_bits, store_bits, store_output, vclamp, vexp2, vexp2m1, vlog2,
+    vlog2p1, vsign,
 )
 
 
@@ -20,7 +21,7 @@ cpdef enum:
     L1, L2, L2_SHRINKAGE, LR_POWER, LOGBASE, SIGN_DECAY, GLOBAL_STEP, W_NORM, U_NORM
     USE_NESTEROV, UPDATE_SLOTS, USE_WEIGHT_DECAY
     # Set by `derive`.
-    STEP_SIZE, UNBIAS1, UNBIAS2, INVERSE_LR, INVERSE_ALPHA, ROOT_POWER, FALLING_RATE
+    STEP_SIZE, UNBIAS1, UNBIAS2, INVERSE_LR, INVERSE_ALPHA, L2_FACTOR, ROOT_POWER, FALLING_RATE
     # k[ONE_MINUS + BETA1] is 1 - beta1, taken in float64 unless the caller passes it.
     ONE_MINUS
 
@@ -28,6 +29,8 @@ cpdef enum:
 cdef enum:
     SCALARS = 2 * ONE_MINUS
     MIXED = UNSUPPORTED
+    ROUNDED = 0
+    EXACT = 1
 
 
 cdef struct Constants:
@@ -38,7 +41,10 @@ cdef struct Constants:
 cdef struct Frame:
     char* source[SLOTS]
     char* target[SLOTS]
+    char* upcoming[SLOTS]  # prefetched in step with the elements at hand
     int dtype[SLOTS]
+    Py_ssize_t w_index_mask  # 0 while one vector of slot W serves the whole span, else all ones
+    bint streaming  # whether slot OUT is stored round the cache
     int layout  # the dtype of all data, if all state is float32; else MIXED
     const Constants* constants
 
@@ -65,15 +71,30 @@ cdef inline int dtype_at(Cursor at, int slot) noexcept nogil:
 cdef inline vec read(Cursor at, int slot) noexcept nogil:
     cdef int dtype = dtype_at(at, slot)
     cdef const char* source = at.frame.source[slot]
+    prefetch(element(at.frame.upcoming[slot], dtype, at.index))
     if dtype == F32:
         return load(source, F32, at.index, at.count)
     return load(source, F16 if dtype == F16 else BF16, at.index, at.count)
+
+
+cdef inline vec read_by_channel(Cursor at) noexcept nogil:
+    return load(at.frame.source[W], F32, at.index & at.frame.w_index_mask, at.count)
 
 
 cdef inline vec write(Cursor at, int slot, vec value) noexcept nogil:
     """Returns the value unrounded."""
     store(at.frame.target[slot], dtype_at(at, slot), at.index, at.count, value)
     return value
+
+
+cdef inline void output(Cursor at, vec value, bint exact) noexcept nogil:
+    """Writes slot OUT. A value that is `exact` is 0 or an element of the data."""
+    if at.layout == MIXED:
+        write(at, OUT, value)
+        return
+    if not at.frame.streaming:
+        prefetch(element(at.frame.upcoming[OUT], at.layout, at.index))
+    store_output(element(at.frame.target[OUT], at.layout, at.index), at.layout, value, exact, at.frame.streaming)
 
 
 cdef inline bint enabled(Cursor at, int scalar) noexcept nogil:
@@ -83,9 +104,10 @@ cdef inline bint enabled(Cursor at, int scalar) noexcept nogil:
 cdef inline Py_ssize_t whole_vectors(
     Rule rule, Frame* frame, int layout, Py_ssize_t start, Py_ssize_t stop
 ) noexcept nogil:
-    cdef const vec* k = &frame.constants.k[0]
+    # No store can alias a copy, so its addresses stay in registers. The compiler copies only what the rule uses.
+    cdef Frame copy = frame[0]
     while start + LANES <= stop:
-        rule(Cursor(frame, layout, start, LANES), k)
+        rule(Cursor(&copy, layout, start, LANES), &copy.constants.k[0])
         start += LANES
     return start
 
