@@ -12,7 +12,7 @@ from ._checks import Array
 from ._core import rules
 from ._core.rules import Rule
 from ._core.step import refuse_overlap, take_step
-from ._native.batch import Batch
+from ._native.batch import Batch, Slot
 
 Params = Iterable[Array] | Mapping[Any, Array]
 Grads = Iterable[ArrayLike | None] | Mapping[Any, ArrayLike | None]
@@ -55,16 +55,16 @@ class Optimizer:
         self._keys = list(named)
         self._key_set = set(named)
         self._params = list(named.values())
-        self._streams = list(range(len(named)))
+        self._slots = [Slot(f"params[{key!r}]", stream) for stream, key in enumerate(named)]
         self._states: list[dict[str, Any]] = []
         batch = Batch(len(named))
         for index, param in enumerate(self._params):
-            check.writable(self._name(index), param, contiguous=False)
+            check.writable(self._slots[index].name, param, contiguous=False)
             shapes = self._rule.state_shapes(param.shape)
             self._states.append({"step": 0} | {key: np.zeros(shape, np.float32) for key, shape in shapes.items()})
             no_gradient = np.broadcast_to(np.float32(0), param.shape)
-            batch.add(param, no_gradient, self._states[index], self._rule.recipe, index, 0)
-        refuse_overlap(batch, self._name)
+            batch.add(param, no_gradient, self._states[index], self._rule.recipe, self._slots[index])
+        refuse_overlap(batch)
 
     @property
     def lr(self) -> float | None:
@@ -78,30 +78,27 @@ class Optimizer:
     def step(self, grads: Grads) -> None:
         """Updates the parameters in place. `grads` has the form of `params`; a `None` in it skips that parameter."""
         ordered = grads if type(grads) is list and not self._by_key else self._ordered(grads)
-        params, states, streams, recipe = self._params, self._states, self._streams, self._rule.recipe
+        params, states, slots, recipe = self._params, self._states, self._slots, self._rule.recipe
         if len(ordered) != len(params):
             raise ValueError(f"'grads' must have {len(params)} entries, one for each parameter, but has {len(ordered)}")
         batch = Batch(len(params))
         for index, grad in enumerate(ordered):
-            if grad is not None and not batch.add(params[index], grad, states[index], recipe, index, streams[index]):
+            if grad is not None and not batch.add(params[index], grad, states[index], recipe, slots[index]):
                 self._add_converted(batch, index, grad)
-        refuse_overlap(batch, self._name)
-        take_step(batch, self._name)
+        refuse_overlap(batch)
+        take_step(batch, self._rule.clips)
 
     def state_dict(self) -> dict[str, Array]:
         """A flat snapshot of the state, for `np.savez(path, **state)`."""
         return _checkpoint.save(
-            self._rule, self._keys, _checkpoint.Saved(self._states, self._streams, self._rule.options)
+            self._rule, self._keys, _checkpoint.Saved(self._states, self._slots, self._rule.options)
         )
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
         """Restores a snapshot, with its `lr` and `seed`, or raises and changes nothing."""
         saved = _checkpoint.load(self._rule, self._keys, [param.shape for param in self._params], state)
         rule = self._make_rule({**self._rule.options, **saved.options})
-        self._rule, self._states, self._streams = rule, saved.states, saved.streams
-
-    def _name(self, index: int, of: str = "params") -> str:
-        return f"{of}[{self._keys[index]!r}]"
+        self._rule, self._states, self._slots = rule, saved.states, saved.slots
 
     def _ordered(self, grads: Any) -> list[Any]:
         if isinstance(grads, Mapping) != self._by_key:
@@ -118,11 +115,12 @@ class Optimizer:
         return [grads[key] for key in self._keys]
 
     def _add_converted(self, batch: Batch, index: int, grad: object) -> None:
-        param = check.writable(self._name(index), self._params[index], contiguous=False)
-        array = float_array(self._name(index, "grads"), grad)
-        check.shape(self._name(index, "grads"), array.shape, param.shape)
-        if not batch.add(param, array, self._states[index], self._rule.recipe, index, self._streams[index]):
-            raise ValueError(f"{self._name(index)} no longer fits its state: its shape has changed to {param.shape}")
+        slot, grad_name = self._slots[index], f"grads[{self._keys[index]!r}]"
+        param = check.writable(slot.name, self._params[index], contiguous=False)
+        array = float_array(grad_name, grad)
+        check.shape(grad_name, array.shape, param.shape)
+        if not batch.add(param, array, self._states[index], self._rule.recipe, slot):
+            raise ValueError(f"{slot.name} no longer fits its state: its shape has changed to {param.shape}")
 
 
 class Adafactor(Optimizer):

@@ -5,8 +5,8 @@ from arrays cimport dtype_tag
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
 from job cimport (
-    APPLY, COMBINE, EXP_AVG, EXP_AVG_SQ_COL, EXP_AVG_SQ_ROW, GATHER, GRAD, NORM, OPERANDS, PARAM, RMS, STEPPED, Job,
-    Operand, Settings, step_size,
+    APPLY, COMBINE, CORRECT, EXP_AVG, EXP_AVG_SQ_COL, EXP_AVG_SQ_ROW, GATHER, GRAD, NORM, OPERANDS, PARAM, RMS, STEPPED,
+    Job, Memo, Operand, Settings, step_size,
 )
 from libc.math cimport sqrt
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
@@ -18,7 +18,7 @@ cnp.import_array()
 # In the order of job.pxd.
 ALGORITHMS = ("Adafactor", "AdamW", "Lamb")
 OPERAND_NAMES = ("param", "grad", "exp_avg", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "max_exp_avg_sq", "RMS")
-PHASE_NORM, PHASE_GATHER, PHASE_COMBINE, PHASE_APPLY = NORM, GATHER, COMBINE, APPLY
+PHASE_NORM, PHASE_GATHER, PHASE_COMBINE, PHASE_APPLY, PHASE_CORRECT = NORM, GATHER, COMBINE, APPLY, CORRECT
 
 cdef tuple operand_names = OPERAND_NAMES
 
@@ -50,6 +50,26 @@ cdef class Recipe:
 
     def step_size(self, double step, double rms):
         return step_size(&self.settings, step, rms)
+
+
+cdef class Slot:
+    """A parameter's name for messages, its stream of rounding noise, and what is remembered of its weights."""
+
+    cdef readonly str name
+    cdef readonly uint64_t stream
+    cdef Memo memo
+    cdef int64_t version
+
+    def __init__(self, str name, uint64_t stream, double squares=0, double probe=0, bint trusted=False):
+        self.name, self.stream = name, stream
+        self.memo = Memo(squares, probe, trusted)
+
+    def __reduce__(self):
+        return Slot, (self.name, self.stream, *self.remembered)
+
+    @property
+    def remembered(self):
+        return self.memo.squares, self.memo.probe, self.memo.trusted
 
 
 cdef uint64_t scramble(uint64_t x) noexcept:
@@ -88,20 +108,20 @@ cdef class Batch:
     cdef Py_ssize_t count
     cdef object export
     cdef list owners, states
-    cdef readonly list labels
-    cdef readonly bint clips
+    cdef readonly list slots
 
     def __cinit__(self, Py_ssize_t capacity, export=None):
         cdef cnp.npy_intp[2] shape = [capacity, sizeof(Job) // 8]
         self.storage = cnp.PyArray_ZEROS(2, shape, cnp.NPY_FLOAT64, 0)
         self.jobs = <Job*>cnp.PyArray_DATA(self.storage)
         self.export = export
-        self.owners, self.states, self.labels = [], [], []
+        self.owners, self.states, self.slots = [], [], []
 
-    def add(self, param, grad, dict state, Recipe recipe not None, label, uint64_t stream, shard=None):
-        """Appends a job and returns True, or returns False. `stream` keys the rounding noise.
+    def add(self, param, grad, dict state, Recipe recipe not None, Slot slot not None, version=None, shard=None):
+        """Appends a job and returns True, or returns False.
 
-        `shard` is the whole parameter's size, rows and columns, then the addresses of its row, column and slice sums.
+        `version` counts the writes to a tensor, each step among them. `shard` is the whole parameter's size, rows and
+        columns, then the addresses of its row, column and slice sums.
         """
         cdef View param_view, view
         cdef Job* job = &self.jobs[self.count]
@@ -132,15 +152,17 @@ cdef class Batch:
         if shard is not None:
             job.whole_size, job.whole_rows, job.whole_columns, row_sums, column_sums, slice_sums = shard
             job.row_sums, job.column_sums, job.slice_sums = <float*>row_sums, <float*>column_sums, <float*>slice_sums
-            job.sharded = True
+        if version is not None:
+            slot.memo.trusted &= slot.version == <int64_t>version
+            slot.version = <int64_t>version + 1
+        job.memo = &slot.memo if recipe.float32_state else NULL  # a correction needs the statistics unrounded
         job.settings = &recipe.settings
         job.step = steps + 1
         job.grad_scale = recipe.settings.grad_scale
-        job.noise_key = scramble(scramble(scramble(recipe.settings.seed) + stream) + <uint64_t>job.step) >> 32
-        self.clips |= recipe.settings.max_grad_norm > 0
+        job.noise_key = scramble(scramble(scramble(recipe.settings.seed) + slot.stream) + <uint64_t>job.step) >> 32
         self.owners.append(recipe)
         self.states.append(state)
-        self.labels.append(label)
+        self.slots.append(slot)
         self.count += 1
         return True
 
@@ -162,7 +184,7 @@ cdef class Batch:
                 self.jobs[index].grad_scale *= limit / norm
 
     def finish(self, kernel, int phases, int threads):
-        """Runs the last phases, counts the steps, and returns (label, outcome) for each job that was left alone.
+        """Runs the last phases, counts the steps, and returns (name, outcome) for each job that was left alone.
 
         No bytecode runs between the kernel and the counting, so Ctrl-C cannot part a parameter from its state.
         """
@@ -173,5 +195,5 @@ cdef class Batch:
             if self.jobs[index].outcome == STEPPED:
                 self.states[index]["step"] = <int64_t>self.jobs[index].step
             else:
-                skipped.append((self.labels[index], self.jobs[index].outcome))
+                skipped.append((self.slots[index].name, self.jobs[index].outcome))
         return skipped

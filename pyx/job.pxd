@@ -6,12 +6,13 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 cdef enum:
     ADAFACTOR, ADAMW, LAMB
 
-# Phases, as bits. A parameter held by one process takes the last three at once; shards exchange sums between them.
+# Phases, as bits. A parameter held by one process takes the last four at once; shards exchange sums between them.
 cdef enum:
     NORM = 1
     GATHER = 2
     COMBINE = 4
     APPLY = 8
+    CORRECT = 16
 
 cdef enum:
     PARAM, GRAD, EXP_AVG, EXP_AVG_SQ, EXP_AVG_SQ_ROW, EXP_AVG_SQ_COL, MAX_EXP_AVG_SQ, RMS, OPERANDS
@@ -44,6 +45,12 @@ cdef struct Totals:
     double grad_squares, param_squares, update_squares
 
 
+cdef struct Memo:
+    # What Adafactor's last step left in the weights; see optimizers/adafactor_memo.pxi.
+    double squares, probe
+    bint trusted
+
+
 cdef struct Job:
     Totals totals  # first, so that Python can exchange them as columns of the table
     Operand operands[<int>OPERANDS]
@@ -53,9 +60,10 @@ cdef struct Job:
     double step, grad_scale
     uint32_t noise_key
     int outcome
+    Memo* memo
+    double assumed_squares  # the weights' sum of squares that the step was taken with
 
     # For a shard: the whole parameter's extent, and where to leave the sums that other shards add to (else NULL).
-    bint sharded
     double whole_size, whole_rows, whole_columns
     float* row_sums
     float* column_sums
@@ -64,7 +72,7 @@ cdef struct Job:
     # Set by the scheduler.
     bint split, starts_run
     float* kept  # scratch that lasts from phase to phase
-    const Job* following  # the next job of the same thread, for prefetching
+    Job* following  # in the same run
 
 
 cdef inline double step_size(const Settings* settings, double step, double rms) noexcept nogil:

@@ -4,12 +4,12 @@ from cython.parallel cimport prange, threadid
 from dtype cimport BF16, F16, F32, F64, item_size
 from formulas cimport moving_average
 from job cimport (
-    ADAFACTOR, APPLY, BAD_GRADIENT, BAD_UPDATE, BAD_WEIGHTS, COMBINE, EXP_AVG, EXP_AVG_SQ, EXP_AVG_SQ_COL,
-    EXP_AVG_SQ_ROW, GATHER, GRAD, LAMB, MAX_EXP_AVG_SQ, NORM, OPERANDS, PARAM, RMS, STEPPED, Job, Operand, Settings,
-    Totals, step_size,
+    ADAFACTOR, APPLY, BAD_GRADIENT, BAD_UPDATE, BAD_WEIGHTS, COMBINE, CORRECT, EXP_AVG, EXP_AVG_SQ, EXP_AVG_SQ_COL,
+    EXP_AVG_SQ_ROW, GATHER, GRAD, LAMB, MAX_EXP_AVG_SQ, NORM, OPERANDS, PARAM, RMS, STEPPED, Job, Memo, Operand,
+    Settings, Totals, step_size,
 )
 from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport pow, sqrt
+from libc.math cimport fabs, pow, sqrt
 from libc.stdint cimport int64_t, uint32_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy, memset
@@ -32,6 +32,7 @@ include "optimizers/adafactor_plan.pxi"
 include "optimizers/adafactor_update.pxi"
 include "optimizers/adafactor_matrix.pxi"
 include "optimizers/adafactor_small.pxi"
+include "optimizers/adafactor_memo.pxi"
 include "optimizers/adafactor.pxi"
 include "optimizers/adam.pxi"
 include "optimizers/schedule.pxi"

@@ -9,20 +9,20 @@ import numpy as np
 from .workloads import arrays, shapes_of, tensors
 
 Step = Callable[[], object]
-LR = 1e-3
+LR = 1e-6  # the gradient never changes, so a usual rate would blow the weights up
 
 
 def ours(workload: str, dtype: str) -> Step:
     import fastadafactor as fa
 
     params, grads = arrays(workload, dtype)
-    return functools.partial(fa.Adafactor(params).step, grads)
+    return functools.partial(fa.Adafactor(params, lr=LR).step, grads)
 
 
 def ours_in_torch(workload: str, dtype: str) -> Step:
     from fastadafactor.torch import Adafactor
 
-    return Adafactor(tensors(workload, dtype)).step
+    return Adafactor(tensors(workload, dtype), lr=LR, relative_step=False).step
 
 
 def sgd_floor(workload: str, dtype: str) -> Step:
@@ -35,7 +35,7 @@ def sgd_floor(workload: str, dtype: str) -> Step:
 def transformers(workload: str, dtype: str) -> Step:
     from transformers.optimization import Adafactor
 
-    return Adafactor(tensors(workload, dtype)).step
+    return Adafactor(tensors(workload, dtype), lr=LR, relative_step=False).step
 
 
 def torch_optim(workload: str, dtype: str) -> Step:

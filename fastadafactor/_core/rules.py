@@ -38,6 +38,7 @@ class Rule:
     ) -> None:
         self.algorithm = algorithm
         self.options = options or {}
+        self.clips = bool(settings.get("max_grad_norm"))
         self.vector_state = self.matrix_state = (*more_state, "exp_avg_sq")
         if algorithm == "Adafactor":
             self.matrix_state = (*more_state, "exp_avg_sq_row", "exp_avg_sq_col")

@@ -1,21 +1,18 @@
 """The course of one step, once a front end has filled a batch."""
 
 import warnings
-from collections.abc import Callable
 from itertools import combinations
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from .. import _native
 from .._checks import FLOAT32_MAX, Array
 from .._native import cpu
-from .._native.batch import PHASE_APPLY, PHASE_COMBINE, PHASE_GATHER, PHASE_NORM, Batch
+from .._native.batch import PHASE_APPLY, PHASE_COMBINE, PHASE_CORRECT, PHASE_GATHER, PHASE_NORM, Batch
 
-Namer = Callable[[Any], str]
-
-WHOLE_STEP = PHASE_GATHER | PHASE_COMBINE | PHASE_APPLY
+WHOLE_STEP = PHASE_GATHER | PHASE_COMBINE | PHASE_APPLY | PHASE_CORRECT
 # By outcome, as in pyx/job.pxd.
 REASONS = {
     1: "the gradient is not finite, or its squares overflow float32",
@@ -30,7 +27,7 @@ class Peers(Protocol):
 
     def sum_gradient_squares(self, table: Array) -> float: ...
     def exchange_sums(self) -> None: ...
-    def exchange_totals(self, table: Array) -> None: ...
+    def exchange_totals(self, totals: Array) -> None: ...
 
 
 def footprint(address: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
@@ -48,9 +45,9 @@ def repeats_elements(array: Array) -> bool:
     return False
 
 
-def refuse_overlap(batch: Batch, name_of: Namer) -> None:
+def refuse_overlap(batch: Batch) -> None:
     def name(job: int, operand: str) -> str:
-        whole = name_of(batch.labels[job])
+        whole = batch.slots[job].name
         return whole if operand == "param" else f"the {'gradient' if operand == 'grad' else operand} of {whole}"
 
     for group in batch.suspects():
@@ -64,9 +61,9 @@ def refuse_overlap(batch: Batch, name_of: Namer) -> None:
                 )
 
 
-def warn_of_skips(skipped: list[tuple[Any, int]], name_of: Namer, stacklevel: int, whole_step: bool = False) -> None:
+def warn_of_skips(skipped: list[tuple[str, int]], stacklevel: int, whole_step: bool = False) -> None:
     for outcome in sorted({outcome for _, outcome in skipped}):
-        names = [name_of(label) for label, cause in skipped if cause == outcome]
+        names = [name for name, cause in skipped if cause == outcome]
         listed = ", ".join(names[:NAMES_IN_A_WARNING])
         if len(names) > NAMES_IN_A_WARNING:
             listed += f" and {len(names) - NAMES_IN_A_WARNING} more"
@@ -74,26 +71,28 @@ def warn_of_skips(skipped: list[tuple[Any, int]], name_of: Namer, stacklevel: in
         warnings.warn(f"Skipped {what}: {REASONS[outcome]}", RuntimeWarning, stacklevel=stacklevel + 1)
 
 
-def take_step(batch: Batch, name_of: Namer, peers: Peers | None = None, stacklevel: int = 3) -> None:
+def take_step(batch: Batch, clips: bool, peers: Peers | None = None, stacklevel: int = 3) -> None:
     """Updates the batch's parameters and their state, and warns of those that it must leave alone."""
     run, threads = _native.optimizers.run, cpu.thread_count()
-    if batch.clips:
+    if clips:
         run(batch.table, PHASE_NORM, threads)
         squares = peers.sum_gradient_squares(batch.table) if peers else float(batch.table[:, 0].sum())
         if not squares <= FLOAT32_MAX:
-            large = np.flatnonzero(~(batch.table[:, 0] <= FLOAT32_MAX / max(len(batch.labels), 1)))
-            culprits = [batch.labels[job] for job in large] or batch.labels
-            return warn_of_skips([(label, 1) for label in culprits], name_of, stacklevel, whole_step=True)
+            large = np.flatnonzero(~(batch.table[:, 0] <= FLOAT32_MAX / max(len(batch.slots), 1)))
+            culprits = [batch.slots[job] for job in large] or batch.slots
+            return warn_of_skips([(slot.name, 1) for slot in culprits], stacklevel, whole_step=True)
         batch.clip(squares)
     if peers:
         scratch = _native.optimizers.keep_scratch(batch.table)
         run(batch.table, PHASE_GATHER, threads)
         peers.exchange_sums()
         run(batch.table, PHASE_COMBINE, threads)
-        peers.exchange_totals(batch.table)
-        skipped = batch.finish(run, PHASE_APPLY, threads)
+        peers.exchange_totals(batch.table[:, :3])
+        run(batch.table, PHASE_APPLY, threads)
+        peers.exchange_totals(batch.table[:, 1:2])
+        skipped = batch.finish(run, PHASE_CORRECT, threads)
         del scratch
     else:
         skipped = batch.finish(run, WHOLE_STEP, threads)
     if skipped:
-        warn_of_skips(skipped, name_of, stacklevel)
+        warn_of_skips(skipped, stacklevel)

@@ -10,6 +10,7 @@ PHASE_NORM: int
 PHASE_GATHER: int
 PHASE_COMBINE: int
 PHASE_APPLY: int
+PHASE_CORRECT: int
 
 class Recipe:
     def __init__(
@@ -17,9 +18,15 @@ class Recipe:
     ) -> None: ...
     def step_size(self, step: float, rms: float) -> float: ...
 
+class Slot:
+    name: str
+    stream: int
+    def __init__(self, name: str, stream: int, squares: float = 0, probe: float = 0, trusted: bool = False) -> None: ...
+    @property
+    def remembered(self) -> tuple[float, float, bool]: ...
+
 class Batch:
-    labels: list[Any]
-    clips: bool
+    slots: list[Slot]
     def __init__(self, capacity: int, export: Callable[[Any], object] | None = None) -> None: ...
     def add(
         self,
@@ -27,8 +34,8 @@ class Batch:
         grad: object,
         state: dict[str, Any],
         recipe: Recipe,
-        label: object,
-        stream: int,
+        slot: Slot,
+        version: int | None = None,
         shard: tuple[int, int, int, int, int, int] | None = None,
     ) -> bool: ...
     @property
@@ -37,4 +44,4 @@ class Batch:
     def clip(self, grad_squares: float) -> None: ...
     def finish(
         self, kernel: Callable[[NDArray[np.float64], int, int], None], phases: int, threads: int
-    ) -> list[tuple[Any, int]]: ...
+    ) -> list[tuple[str, int]]: ...

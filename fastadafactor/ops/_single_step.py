@@ -8,7 +8,7 @@ from .._checks import Array
 from .._core.rules import Rule
 from .._core.step import REASONS, WHOLE_STEP
 from .._native import cpu
-from .._native.batch import Batch
+from .._native.batch import Batch, Slot
 
 # For each of the kernel's operands, the primitive's name for it and what the caller passed.
 Arguments = dict[str, tuple[str, Any]]
@@ -27,7 +27,7 @@ def single_step(operation: str, rule: Rule, arguments: Arguments, steps_taken: i
         state[key] = written[name] = check.writable(name, value)
         check.shape(name, value.shape, shape)
     batch = Batch(1)
-    batch.add(param, grad, state, rule.recipe, param_name, 0)
+    batch.add(param, grad, state, rule.recipe, Slot(param_name, 0))
     if grad is not arguments["grad"][1] or batch.suspects():
         check.disjoint(written, {grad_name: arguments["grad"][1]})
     for _, outcome in batch.finish(_native.optimizers.run, WHOLE_STEP, cpu.thread_count()):

@@ -20,6 +20,7 @@ cdef struct DLTensor:
 
 cdef enum:
     DL_CPU = 1
+    DL_PINNED = 3
     DL_FLOAT = 2
     DL_BFLOAT = 4
 
@@ -39,7 +40,7 @@ cdef bint describe_tensor(View* view, capsule) except -1:
     cdef const DLTensor* tensor = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
     cdef int64_t dense_stride = 1
     cdef int axis
-    if tensor.device_type != DL_CPU or tensor.rank > MAX_RANK:
+    if tensor.device_type not in (DL_CPU, DL_PINNED) or tensor.rank > MAX_RANK:
         return False
     view.data, view.dtype, view.rank = tensor.data + tensor.byte_offset, UNSUPPORTED, tensor.rank
     if tensor.type_code == DL_FLOAT:

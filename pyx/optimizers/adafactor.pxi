@@ -1,4 +1,4 @@
-# The phases of an Adafactor step (Shazeer and Stern 2018). Nothing but scratch is written before the last.
+# The phases of an Adafactor step (Shazeer and Stern 2018). Nothing but scratch is written before APPLY.
 
 cdef Py_ssize_t adafactor_scratch(Job* job) noexcept nogil:
     cdef Plan plan
@@ -26,33 +26,74 @@ cdef void combine_adafactor(Plan* plan, int threads) noexcept nogil:
     plan.job.totals.update_squares = add_totals(plan.totals, plan.blocks).update_squares
 
 
+cdef struct Rates:
+    double update, decay
+
+
+cdef Rates rates_for(const Job* job, double param_squares) noexcept nogil:
+    cdef double rate = step_size(job.settings, job.step, sqrt(param_squares / job.whole_size))
+    cdef double excess = sqrt(job.totals.update_squares / job.whole_size) / job.settings.clip_threshold
+    return Rates(rate / max(excess, 1) * job.grad_scale, rate * job.settings.weight_decay)
+
+
+cdef void second_pass(Plan* plan, Rates rates, int threads) noexcept nogil:
+    plan.weights = weights_of(plan.job, rates.decay)
+    plan.rate = rates.update
+    for_blocks(update_matrix_block if plan.layout >= ROWS else update_small_block, plan, plan.blocks, threads, True)
+    if plan.sums_new:
+        remember_weights(plan)
+
+
 cdef void apply_adafactor(Plan* plan, int threads) noexcept nogil:
     cdef Job* job = plan.job
-    cdef double rms = sqrt(job.totals.param_squares / job.whole_size)
-    cdef double rate = step_size(job.settings, job.step, rms)
-    cdef double excess = sqrt(job.totals.update_squares / job.whole_size) / job.settings.clip_threshold
-    plan.weights = weights_of(job, rate)
-    plan.rate = rate / max(excess, 1) * job.grad_scale
-    for_blocks(update_matrix_block if plan.layout >= ROWS else update_small_block, plan, plan.blocks, threads, True)
-    if plan.reports_param:
-        rms = sqrt(add_totals(plan.totals, plan.blocks).param_squares / job.whole_size)
+    job.assumed_squares = job.totals.param_squares
+    second_pass(plan, rates_for(job, job.assumed_squares), threads)
+    if plan.sums_old:
+        job.totals.param_squares = add_totals(plan.totals, plan.blocks).param_squares
+
+
+cdef bint correct_adafactor(Plan* plan, int threads) noexcept nogil:
+    """Makes up the difference if the step was taken with a remembered RMS, and the weights had been edited since."""
+    cdef Job* job = plan.job
+    cdef double squares = job.totals.param_squares
     if job.operands[<int>RMS].data:
-        store(job.operands[<int>RMS].data, F32, 0, 1, splat(rms))
+        store(job.operands[<int>RMS].data, F32, 0, 1, splat(sqrt(squares / job.whole_size)))
+    # Shards may add the same sums in another order.
+    if not can_correct(job) or fabs(squares - job.assumed_squares) <= 1e-12 * job.assumed_squares:
+        return False
+    cdef Rates taken = rates_for(job, job.assumed_squares), right = Rates(0, 0)
+    if may_step(job):
+        right = rates_for(job, squares)
+    cdef double kept = (1 - right.decay) / (1 - taken.decay)
+    plan.averaging = Averaging(1, 0, 0)  # the statistics are already the new ones
+    job.noise_key = ~job.noise_key
+    second_pass(plan, Rates(right.update - taken.update * kept, 1 - kept), threads)
+    job.memo.trusted = False
+    return True
 
 
-cdef void step_adafactor(Job* job, int phases, float* scratch, int threads) noexcept nogil:
+cdef bint step_adafactor(Job* job, int phases, float* scratch, int threads) noexcept nogil:
+    """Returns whether it wrote to the job's operands."""
     cdef const Settings* settings = job.settings
     cdef double take = pow(job.step, settings.decay_rate) if settings.scheduled_beta2 else 1 - settings.beta2
-    cdef bint keeps_rms = job.operands[<int>RMS].data != NULL
+    cdef bint wrote = False
     cdef Plan plan
     make_plan(&plan, job, scratch)
     plan.averaging, plan.measuring = Averaging(1 - take, take, settings.eps), False
-    # An RMS that the step does not need comes free with the second pass, but too late for shards to exchange.
-    plan.gathers_param = settings.scale_parameter or (keeps_rms and job.sharded)
-    plan.reports_param = keeps_rms and not plan.gathers_param
+    plan.weights = weights_of(job, 0)
+    plan.rate = 0
+    plan.sums_new = can_correct(job) and job.size >= MEMO_SIZE
+    plan.sums_old = plan.sums_new or job.operands[<int>RMS].data != NULL
     if phases & GATHER:
+        plan.gathers_param = settings.scale_parameter and not (plan.sums_new and memo_holds(job))
         gather_adafactor(&plan, threads)
+        if settings.scale_parameter and not plan.gathers_param:
+            job.totals.param_squares = job.memo.squares
     if phases & COMBINE and plan.layout >= ROWS:
         combine_adafactor(&plan, threads)
     if phases & APPLY and may_step(job):
         apply_adafactor(&plan, threads)
+        wrote = True
+    if phases & CORRECT and job.outcome == STEPPED:
+        wrote |= correct_adafactor(&plan, threads)
+    return wrote

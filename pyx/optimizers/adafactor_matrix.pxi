@@ -8,18 +8,22 @@ cdef inline float* partials_of(const Plan* plan, Py_ssize_t block) noexcept nogi
     return plan.partials + block * 2 * plan.pitch
 
 
-cdef Panel gradient_panel(
-    const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count, float* tile
-) noexcept nogil:
+cdef inline Rectangle panel_place(const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns
+    if plan.layout == WIDE:
+        return Rectangle(slice * rows * columns + first, rows, count, columns)
+    if plan.layout == ROWS:
+        return Rectangle((slice * rows + first) * columns, count, columns, columns)
+    return Rectangle((slice * rows + first) * columns, 1, count * columns, 0)
+
+
+cdef Panel gradient_panel(const Plan* plan, Rectangle place, Py_ssize_t count, float* tile) noexcept nogil:
     cdef const Job* job = plan.job
     cdef const Operand* grad = &job.operands[<int>GRAD]
-    cdef Py_ssize_t start = slice * job.rows * job.columns + (first if plan.layout == WIDE else first * job.columns)
-    cdef char* data = element(grad.data, grad.dtype, start)
-    cdef int size = item_size(grad.dtype)
-    if plan.layout == WIDE:
-        return Panel(data, grad.dtype, job.rows, count, job.columns, job.grad_scale, count * size)
-    if plan.layout == ROWS:
-        return Panel(data, grad.dtype, count, job.columns, job.columns, job.grad_scale, count * job.columns * size)
+    cdef char* data = element(grad.data, grad.dtype, place.start)
+    cdef Py_ssize_t next_panel = (count * place.width if plan.layout == ROWS else count) * item_size(grad.dtype)
+    if plan.layout != NARROW or job.columns == 1:  # one column already lies like a row
+        return Panel(data, grad.dtype, place.height, place.width, place.stride, job.grad_scale, next_panel)
     lines_to_rows(Lines(data, grad.dtype, count, job.columns, tile, plan.panel_lines))
     return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0)
 
@@ -32,48 +36,77 @@ cdef double sum_state(const Operand* state, Py_ssize_t start, Py_ssize_t count) 
     return sum_lanes(total)
 
 
+cdef struct OwnSums:
+    vec peak, squares, old
+
+
+cdef inline void weigh_lines(
+    Averaging averaging, Axis own, Py_ssize_t line, Py_ssize_t count, const float* sums_at, vec* out, OwnSums* totals,
+    bint updating, vec scale, bint storing,
+) noexcept nogil:
+    """The first pass wants each line's reciprocal statistic, and the second its factor."""
+    cdef vec sums = load(sums_at, F32, 0, count), old = load(own.state.data, own.state.dtype, line, count)
+    cdef vec factor = vrsqrt(advance(averaging, own, line, count, sums, storing))
+    if updating:
+        out[0] = factor * scale
+    else:
+        out[0] = first_lanes(count, factor * factor, splat(0))
+        totals[0] = OwnSums(vmax(totals.peak, out[0]), totals.squares + sums, totals.old + old)
+
+
+cdef inline OwnSums weigh_panel(
+    const Plan* plan, Py_ssize_t line, Py_ssize_t count, const float* sums, vec* out, bint updating, float scale
+) noexcept nogil:
+    cdef Axis own = plan.own, usual = plan.own
+    cdef Averaging averaging = plan.averaging
+    cdef OwnSums totals = OwnSums(splat(0), splat(0), splat(0))
+    cdef bint storing = updating and not plan.measuring
+    cdef Py_ssize_t i = 0
+    usual.state.dtype = F32
+    if own.state.dtype == F32:
+        for i from 0 <= i <= count - LANES by LANES:
+            weigh_lines(averaging, usual, line + i, LANES, sums + i, &out[i // LANES], &totals, updating, splat(scale), storing)
+    while i < count:
+        weigh_lines(averaging, own, line + i, count - i, sums + i, &out[i // LANES], &totals, updating, splat(scale), storing)
+        i += LANES
+    return totals
+
+
 cdef void gather_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
     cdef const Plan* plan = <Plan*>context
     cdef const Job* job = plan.job
-    cdef const Operand* param = &job.operands[<int>PARAM]
-    cdef Axis own = plan.own
     cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
-    cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line, i
+    cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line
     cdef vec tile[TILE / LANES]
     cdef vec buffer[PANEL_LINES / LANES]
     cdef vec weights[PANEL_LINES / LANES]
-    cdef vec peak = splat(0), old, sums, old_total, total
+    cdef vec peak = splat(0)
+    cdef OwnSums sums
     cdef float* partials = partials_of(plan, block)
     cdef float* own_sums
     cdef Totals totals = Totals(0, 0, 0)
     cdef double old_rows = 0
     cdef Panel panel
-    cdef Py_ssize_t next_panel
+    cdef Rectangle place
     memset(partials, 0, 2 * plan.pitch * sizeof(float))
     for first from begin <= first < end by plan.panel_lines:
         count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
         own_sums = plan.own_sums + line if plan.own_sums else <float*>buffer
-        panel = gradient_panel(plan, slice, first, count, <float*>tile)
-        next_panel = panel.ahead
-        if plan.layout == ROWS and plan.gathers_param and param.dtype == panel.dtype:
-            panel.ahead = param.data - job.operands[<int>GRAD].data
+        place = panel_place(plan, slice, first, count)
+        panel = gradient_panel(plan, place, count, <float*>tile)
         sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
-        total = old_total = splat(0)
-        for i from 0 <= i < count by LANES:
-            old, sums = load(own.state.data, own.state.dtype, line + i, count - i), load(own_sums, F32, i, count - i)
-            weights[i // LANES] = first_lanes(count - i, splat(1) / statistic(plan.averaging, &own, old, sums), splat(0))
-            peak, total, old_total = vmax(peak, weights[i // LANES]), total + sums, old_total + old
-        totals.grad_squares += sum_lanes(total)
-        old_rows += sum_lanes(old_total)
-        panel.ahead = next_panel
+        sums = weigh_panel(plan, line, count, own_sums, weights, False, 1)
+        peak = vmax(peak, sums.peak)
+        totals.grad_squares += sum_lanes(sums.squares)
+        old_rows += sum_lanes(sums.old)
         sum_panel(
             FOLD_COLUMNS if plan.layout == ROWS else FOLD_ROWS, &panel, partials, partials + plan.pitch, <float*>weights
         )
         if plan.gathers_param:
-            totals.param_squares += sum_squares(param, line * plan.shared.length, count * plan.shared.length, 1)
+            totals.param_squares += weight_squares(plan, place)
     if plan.layout == WIDE:
         old_rows = sum_state(&plan.shared.state, slice * job.rows, job.rows) if begin == 0 else 0
-    plan.totals[block], plan.notes[block] = totals, BlockNotes(old_rows, max_lanes(peak), 0, False)
+    plan.totals[block], plan.notes[block] = totals, BlockNotes(0, old_rows, max_lanes(peak), 0, False)
 
 
 cdef double mean_row_share(const Plan* plan, Py_ssize_t slice) noexcept nogil:
@@ -141,55 +174,55 @@ cdef void combine_slice(void* context, Py_ssize_t slice) noexcept nogil:
 
 
 cdef void update_narrow(
-    const Plan* plan, Py_ssize_t start, Py_ssize_t count, const vec* row_factors, const float* column_factors,
-    Totals* totals,
+    const Plan* plan, Rectangle place, Py_ssize_t count, const vec* row_factors, const float* column_factors,
+    Py_ssize_t block,
 ) noexcept nogil:
     cdef vec tile[TILE / LANES]
-    cdef vec flat[TILE / LANES]
+    cdef float flat[TILE + 2 * LANES]
     cdef Py_ssize_t columns = plan.job.columns, padded = round_up(count, LANES), i, j
-    for j in range(columns):
-        for i in range(padded // LANES):
-            tile[j * (padded // LANES) + i] = row_factors[i] * splat(column_factors[j])
-    rows_to_lines(Lines(<char*>&flat[0], F32, padded, columns, <float*>tile, padded))
-    update_flat(plan, start, count * columns, <float*>flat, totals)
+    cdef vec low = load(column_factors, F32, 0, columns), high = splat(0)
+    if 3 * columns > LANES:
+        # A store for each row, which the next row's partly overwrites, is then cheaper than a transpose.
+        high = load(column_factors, F32, LANES, columns - LANES) if columns > LANES else high
+        for i in range(count):
+            store(flat, F32, i * columns, LANES, low * splat((<float*>row_factors)[i]))
+            if columns > LANES:
+                store(flat, F32, i * columns + LANES, LANES, high * splat((<float*>row_factors)[i]))
+    else:
+        for j in range(columns):
+            for i in range(padded // LANES):
+                tile[j * (padded // LANES) + i] = row_factors[i] * splat(column_factors[j])
+        rows_to_lines(Lines(<char*>&flat[0], F32, padded, columns, <float*>tile, padded))
+    update_flat(plan, place, <float*>flat, block)
 
 
 cdef void update_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
     cdef const Plan* plan = <Plan*>context
     cdef const Job* job = plan.job
-    cdef Axis own = plan.own
     cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
     cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line, i
     cdef const float* shared_factors = partials_of(plan, slice * plan.slice_blocks) + plan.pitch
-    cdef vec scale = splat(1 if plan.layout == WIDE else plan.notes[slice * plan.slice_blocks].row_scale), new
+    cdef float scale = 1 if plan.layout == WIDE else plan.notes[slice * plan.slice_blocks].row_scale
     cdef vec tile[TILE / LANES]
     cdef vec factors[PANEL_LINES / LANES]
     cdef float* own_sums
-    cdef Totals totals = Totals(0, 0, 0)
     cdef Panel panel
+    cdef Rectangle place
+    clear_sums(plan, block)
     for first from begin <= first < end by plan.panel_lines:
         count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
         own_sums = plan.own_sums + line if plan.own_sums else <float*>factors
+        place = panel_place(plan, slice, first, count)
         if not plan.own_sums:
-            panel = gradient_panel(plan, slice, first, count, <float*>tile)
+            panel = gradient_panel(plan, place, count, <float*>tile)
             sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
-        for i from 0 <= i < count by LANES:
-            new = load(own.state.data, own.state.dtype, line + i, count - i)
-            new = statistic(plan.averaging, &own, new, load(own_sums, F32, i, count - i))
-            factors[i // LANES] = vrsqrt(new) * scale
-            if not plan.measuring:
-                store_state(own.state, line + i, count - i, new)
-        if plan.layout == NARROW:
-            update_narrow(plan, line * job.columns, count, factors, shared_factors, &totals)
+        weigh_panel(plan, line, count, own_sums, factors, True, scale)
+        if plan.layout == NARROW and job.columns > 1:
+            update_narrow(plan, place, count, factors, shared_factors, block)
         elif plan.layout == ROWS:
-            update_panel(
-                plan, Factored(line * job.columns, count, job.columns, job.columns, <float*>factors, shared_factors),
-                &totals,
-            )
+            update_panel(plan, place, <float*>factors, shared_factors, block)
         else:
-            i = slice * job.rows * job.columns + first
-            update_panel(plan, Factored(i, job.rows, count, job.columns, shared_factors, <float*>factors), &totals)
-    plan.totals[block] = totals
+            update_panel(plan, place, shared_factors, <float*>factors, block)
     if begin == 0 and not plan.measuring:
         count = plan.shared.length
         for i from 0 <= i < count by LANES:

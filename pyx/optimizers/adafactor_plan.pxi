@@ -5,7 +5,9 @@
 
 cdef enum:
     VECTOR  # unfactored
+    SINGLES  # slices of one element
     TINY  # many small slices, one to a lane
+    SMALL  # many slices that each fit a tile
     ROWS  # own axis: rows
     NARROW  # own axis: rows, transposed because they are too short to fill a vector
     WIDE  # own axis: columns
@@ -13,7 +15,7 @@ cdef enum:
 cdef enum:
     PANEL_LINES = 1024  # at most
     TILE = 4096  # floats in a transposed panel
-    NARROW_COLUMNS = 8  # fewer than this
+    NARROW_COLUMNS = 2 * LANES  # fewer than this
     SCRATCH_BUDGET = 1 << 20  # floats, for the own sums and for each of the two partial sums
 
 
@@ -41,6 +43,7 @@ cdef struct Averaging:
 
 
 cdef struct BlockNotes:
+    double new_squares  # of the weights after the step
     double old_rows  # the sum of the row statistics before the step
     float peak  # the greatest reciprocal of an own statistic
     float row_scale  # in a slice's first block: the root of the mean row statistic
@@ -59,8 +62,9 @@ cdef struct Plan:
     BlockNotes* notes  # for each block
     float* partials  # for each block, `pitch` plain sums along the shared axis and `pitch` weighted ones
     Py_ssize_t pitch
-    float* own_sums  # NULL where they would take too much memory, and are computed again
-    bint gathers_param, reports_param
+    float* own_sums  # NULL where they would take much memory or save little work, and are computed again
+    bint gathers_param  # the first pass sums the weights' squares
+    bint sums_old, sums_new  # the second does, before and after its update
     bint measuring  # the second pass only sums the update's squares
     Weights weights
     float rate
@@ -72,9 +76,14 @@ cdef int choose_layout(const Job* job) noexcept nogil:
         return VECTOR
     if rows == 0 or columns == 0:  # an empty shard still keeps the other axis's statistics
         return ROWS if rows == 0 else WIDE
-    if rows * columns <= MAX_LINE and job.slices >= 4 and not job.slice_sums:
-        return TINY
-    if columns < NARROW_COLUMNS and rows > columns:
+    if job.slices >= 4 and not job.slice_sums:
+        if rows * columns == 1:
+            return SINGLES
+        if rows * columns <= MAX_LINE and (rows < 8 or 2 * columns <= LANES):
+            return TINY
+        if rows * columns <= TILE // 2 and 4 <= rows <= MAX_LINE and 2 * columns > LANES:
+            return SMALL
+    if columns < NARROW_COLUMNS and rows >= 2 * max(columns, <Py_ssize_t>LANES):
         return NARROW
     if (rows < 16 and columns >= 64) or (rows <= 128 and columns >= 8192) or (rows <= 512 and columns >= 65536):
         return WIDE
@@ -86,12 +95,14 @@ cdef void cut_matrix(Plan* plan) noexcept nogil:
     plan.lines, plan.pitch = lines, plan.shared.length
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
-        plan.panel_lines = round_up(min(4096 // across, 256), 16) if across < 256 else clamp(65536 // across, 4, 16)
+        plan.panel_lines = round_up(min(4096 // across, 256), 16) if across < 256 else (16 if across < 512 else clamp(65536 // across, 4, 8))
         # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
         block_lines = max(2 * BLOCK // across, clamp(lines // 16, 64, 256), lines * across // SCRATCH_BUDGET)
         block_lines = min(block_lines, 256 * plan.panel_lines)
     else:
-        plan.panel_lines = 512 if plan.layout == NARROW else clamp(round_up(BLOCK // across, 64), 256, PANEL_LINES)
+        plan.panel_lines = clamp(round_up(BLOCK // across, 64), 256, PANEL_LINES)
+        if plan.layout == NARROW:
+            plan.panel_lines = min(TILE // across // 64 * 64, <Py_ssize_t>PANEL_LINES)
         block_lines = 2 * BLOCK // across
     plan.slice_blocks = max(pieces(lines, max(block_lines, plan.panel_lines)), 1)
     plan.block_lines = round_up(pieces(lines, plan.slice_blocks), plan.panel_lines)
@@ -102,7 +113,9 @@ cdef void cut_matrix(Plan* plan) noexcept nogil:
 cdef void cut_slices(Plan* plan) noexcept nogil:
     cdef Py_ssize_t area = plan.job.rows * plan.job.columns
     plan.lines, plan.pitch, plan.slice_blocks = plan.job.slices, 0, 1
-    plan.panel_lines = clamp(TILE // 2 // area // 16 * 16, 16, PANEL_LINES)
+    plan.panel_lines = TILE // 2 // area
+    if plan.layout != SMALL:
+        plan.panel_lines = clamp(plan.panel_lines // 16 * 16, 16, PANEL_LINES)
     plan.block_lines = round_up(BLOCK // 2 // area, plan.panel_lines)
     plan.blocks = pieces(plan.lines, plan.block_lines)
 
@@ -123,7 +136,7 @@ cdef void make_plan(Plan* plan, Job* job, float* scratch) noexcept nogil:
     plan.notes = <BlockNotes*>reserve(scratch, &used, plan.blocks * sizeof(BlockNotes) // 4)
     plan.partials = reserve(scratch, &used, plan.blocks * 2 * plan.pitch)
     plan.own_sums = plan.own.exchanged
-    if plan.layout >= ROWS and not plan.own_sums and job.slices * plan.lines <= SCRATCH_BUDGET:
+    if plan.pitch > 2 and not plan.own_sums and job.slices * plan.lines <= SCRATCH_BUDGET:
         plan.own_sums = reserve(scratch, &used, job.slices * plan.lines)
     plan.scratch_floats = used
 
@@ -131,6 +144,16 @@ cdef void make_plan(Plan* plan, Job* job, float* scratch) noexcept nogil:
 cdef inline vec statistic(Averaging averaging, const Axis* axis, vec old, vec sums) noexcept nogil:
     cdef vec mean = madd(sums, splat(axis.share), splat(averaging.eps))
     return vmax(splat(axis.floor), moving_average(old, mean, splat(averaging.keep), splat(averaging.take)))
+
+
+cdef inline vec advance(
+    Averaging averaging, Axis axis, Py_ssize_t index, Py_ssize_t count, vec sums, bint applying
+) noexcept nogil:
+    """The new statistics, which are stored when applying."""
+    cdef vec new = statistic(averaging, &axis, load(axis.state.data, axis.state.dtype, index, count), sums)
+    if applying:
+        store_state(axis.state, index, count, new)
+    return new
 
 
 cdef inline vec capped(vec factor) noexcept nogil:

@@ -11,25 +11,99 @@ cdef inline void count_squares(Squares* squares, vec grad, vec factor) noexcept 
     squares.update = madd(update, update, squares.update)
 
 
-cdef inline Squares vector_factors(
+cdef struct Elements:
+    Operand grad
+    Axis own, shared
+    Averaging averaging
+    float scale
+    bint singles
+
+
+cdef inline void factor_elements(
+    Elements source, Py_ssize_t index, Py_ssize_t count, vec* factor_out, Squares* squares, bint applying
+) noexcept nogil:
+    cdef vec g = load(source.grad.data, source.grad.dtype, index, count) * splat(source.scale)
+    cdef vec factor = advance(source.averaging, source.own, index, count, g * g, applying)
+    if source.singles:
+        # The one row is its own mean, so its factor is 1 unless the mean's floor binds.
+        factor = vmin(factor * splat(MAX_FACTOR), splat(1))
+        factor *= advance(source.averaging, source.shared, index, count, g * g, applying)
+    if applying:
+        factor_out[0] = vrsqrt(factor)
+    else:
+        count_squares(squares, g, vrsqrt(factor))
+
+
+cdef inline Squares element_factors(
+    const Plan* plan, Py_ssize_t first, Py_ssize_t count, vec* factors, bint applying, bint singles
+) noexcept nogil:
+    cdef Elements source = Elements(
+        plan.job.operands[<int>GRAD], plan.own, plan.shared, plan.averaging, plan.job.grad_scale, singles
+    )
+    cdef Elements usual = source
+    cdef Squares squares = Squares(splat(0), splat(0))
+    cdef Py_ssize_t i = 0
+    usual.own.state.dtype = usual.shared.state.dtype = F32
+    if source.own.state.dtype == F32 and source.shared.state.dtype == F32:
+        for i from 0 <= i <= count - LANES by LANES:
+            factor_elements(usual, first + i, LANES, &factors[i // LANES], &squares, applying)
+    while i < count:
+        factor_elements(source, first + i, count - i, &factors[i // LANES], &squares, applying)
+        i += LANES
+    return squares
+
+
+cdef inline void factor_slice(
+    int dtype, const Plan* plan, Py_ssize_t slice, float* factors, bint applying
+) noexcept nogil:
+    """Works in whole vectors that may run into the next row: a zero scale cancels that, or a later store covers it."""
+    cdef const char* grad = plan.job.operands[<int>GRAD].data
+    cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns, start = slice * rows * columns, index, i, j
+    cdef Py_ssize_t size = plan.job.size
+    cdef vec row_sums[MAX_LINE]
+    cdef vec row_factors[MAX_LINE / LANES]
+    cdef vec column_factors[TILE / LANES]
+    cdef vec scale, g, sums, total = splat(0)
+    for j from 0 <= j < columns by LANES:
+        scale, sums = first_lanes(columns - j, splat(plan.job.grad_scale), splat(0)), splat(0)
+        for i in range(rows):
+            index = start + i * columns + j
+            g = load(grad, dtype, index, size - index) * scale
+            row_sums[i] = row_sums[i] + g * g if j else g * g
+            sums += g * g
+        sums = advance(plan.averaging, plan.shared, slice * columns + j, columns - j, sums, applying)
+        column_factors[j // LANES] = vrsqrt(sums)
+    for i from 0 <= i < rows by LANES:
+        for j in range(rows, i + LANES):
+            row_sums[j] = splat(0)
+        sums = advance(plan.averaging, plan.own, slice * rows + i, rows - i, sum_each(&row_sums[i]), applying)
+        total += first_lanes(rows - i, sums, splat(0))
+        row_factors[i // LANES] = vrsqrt(sums)
+    total = vmax(splat(FLOOR), splat(sum_lanes(total) * plan.shared.share))
+    total *= vrsqrt(total)
+    for i in range(pieces(rows, LANES)):
+        row_factors[i] *= total
+    for i in range(rows):
+        scale = splat((<float*>row_factors)[i])
+        for j from 0 <= j < columns by LANES:
+            store(factors, F32, i * columns + j, LANES, scale * column_factors[j // LANES])
+
+
+cdef inline Squares slice_factors(
     const Plan* plan, Py_ssize_t first, Py_ssize_t count, vec* factors, bint applying
 ) noexcept nogil:
     cdef Operand grad = plan.job.operands[<int>GRAD]
-    cdef Axis axis = plan.own
-    cdef Averaging averaging = plan.averaging
+    cdef Py_ssize_t area = plan.job.rows * plan.job.columns, i
     cdef Squares squares = Squares(splat(0), splat(0))
-    cdef vec scale = splat(plan.job.grad_scale), g, new
-    cdef Py_ssize_t i
-    for i from 0 <= i < count by LANES:
-        prefetch_far(element(grad.data, grad.dtype, first + i) + STREAM_AHEAD)
-        prefetch_far(element(axis.state.data, axis.state.dtype, first + i) + STREAM_AHEAD)
-        g = load(grad.data, grad.dtype, first + i, count - i) * scale
-        new = statistic(averaging, &axis, load(axis.state.data, axis.state.dtype, first + i, count - i), g * g)
-        if applying:
-            store_state(axis.state, first + i, count - i, new)
-            factors[i // LANES] = vrsqrt(new)
+    cdef vec g
+    for i in range(count):
+        if grad.dtype == F32:
+            factor_slice(F32, plan, first + i, <float*>factors + i * area, applying)
         else:
-            count_squares(&squares, g, vrsqrt(new))
+            factor_slice(grad.dtype, plan, first + i, <float*>factors + i * area, applying)
+    for i from 0 <= i < (0 if applying else count * area) by LANES:
+        g = load(grad.data, grad.dtype, first * area + i, count * area - i) * splat(plan.job.grad_scale)
+        count_squares(&squares, g, load(factors, F32, i, count * area - i))
     return squares
 
 
@@ -99,11 +173,8 @@ cdef inline Squares tiny_factors(
     lines_to_rows(column_lines)
     for group in range(pieces(count, LANES)):
         slices = Slices(&elements[group], &state[group], &column_state[group], stride)
-        # The two usual convolutions are compiled with their loops unrolled.
-        if rows == columns == 3:
+        if rows == columns == 3:  # the usual convolution is compiled with its loops unrolled
             factor_slices(plan, slices, 3, 3, &squares, applying)
-        elif rows == columns == 1:
-            factor_slices(plan, slices, 1, 1, &squares, applying)
         else:
             factor_slices(plan, slices, rows, columns, &squares, applying)
     if applying:
@@ -120,20 +191,29 @@ cdef inline void small_block(const Plan* plan, Py_ssize_t block, bint applying) 
     cdef vec factors[TILE / LANES]
     cdef Totals totals = Totals(0, 0, 0)
     cdef Squares squares
+    cdef Rectangle place
+    if applying:
+        clear_sums(plan, block)
     for first from begin <= first < end by plan.panel_lines:
         count = min(plan.panel_lines, end - first)
+        place = Rectangle(first * area, 1, count * area, 0)
         if plan.layout == VECTOR:
-            squares = vector_factors(plan, first, count, factors, applying)
+            squares = element_factors(plan, first, count, factors, applying, False)
+        elif plan.layout == SINGLES:
+            squares = element_factors(plan, first, count, factors, applying, True)
+        elif plan.layout == SMALL:
+            squares = slice_factors(plan, first, count, factors, applying)
         else:
             squares = tiny_factors(plan, first, count, factors, applying)
         if applying:
-            update_flat(plan, first * area, count * area, <float*>factors, &totals)
+            update_flat(plan, place, <float*>factors, block)
             continue
         totals.grad_squares += sum_lanes(squares.grad)
         totals.update_squares += <double>sum_lanes(squares.update) / UPDATE_UNIT / UPDATE_UNIT
         if plan.gathers_param:
-            totals.param_squares += sum_squares(&plan.job.operands[<int>PARAM], first * area, count * area, 1)
-    plan.totals[block] = totals
+            totals.param_squares += weight_squares(plan, place)
+    if not applying:
+        plan.totals[block] = totals
 
 
 cdef void gather_small_block(void* context, Py_ssize_t block) noexcept nogil:

@@ -1,25 +1,35 @@
 # The second pass over a panel: update[i, j] = gradient[i, j] * row_factors[i] * column_factors[j].
 
-cdef struct Factored:
+cdef struct Rectangle:
     Py_ssize_t start, height, width, stride
-    const float* row_factors
-    const float* column_factors
 
 
 cdef struct Updater:
     Weights weights
     Operand grad, momentum
+    const float* row_factors
+    const float* column_factors
     float rate, keep, take
-    bint reports_param
-    Py_ssize_t grad_ahead, param_ahead
+    bint writes, sums_old, sums_new
+    Py_ssize_t ahead  # elements
 
 
-cdef inline vec update_vector(
-    Updater updater, Py_ssize_t index, Py_ssize_t count, vec factor, uvec counter, vec param_squares
+cdef struct WeightSquares:
+    vec old, new
+
+
+cdef inline void update_vector(
+    Updater updater, Py_ssize_t start, Py_ssize_t j, Py_ssize_t count, vec row_factor, uvec counter,
+    WeightSquares* squares,
 ) noexcept nogil:
-    cdef vec direction = load(updater.grad.data, updater.grad.dtype, index, count) * capped(factor)
-    cdef vec old = load(updater.weights.data, updater.weights.dtype, index, count)
-    cdef vec rate = splat(updater.rate)
+    cdef Py_ssize_t index = start + j
+    cdef vec weights = load(updater.weights.data, updater.weights.dtype, index, count), rate = splat(updater.rate)
+    if updater.sums_old:
+        squares.old = madd(weights, weights, squares.old)
+    if not updater.writes:
+        return
+    cdef vec factor = capped(row_factor * load(updater.column_factors, F32, j, count))
+    cdef vec direction = load(updater.grad.data, updater.grad.dtype, index, count) * factor
     if updater.momentum.data:
         direction = moving_average(
             load(updater.momentum.data, updater.momentum.dtype, index, count), direction * rate,
@@ -27,93 +37,112 @@ cdef inline vec update_vector(
         )
         store_state(updater.momentum, index, count, direction)
         rate = splat(1)
-    move_weights(updater.weights, index, count, old, direction, rate, counter)
-    return madd(old, old, param_squares) if updater.reports_param else param_squares
+    weights = move_weights(updater.weights, index, count, weights, direction, rate, counter)
+    if updater.sums_new:
+        squares.new = madd(weights, weights, squares.new)
 
 
-cdef inline float update_rows(Updater updater, Factored panel) noexcept nogil:
-    cdef vec squares[2]
-    cdef vec row_factor, factor
+cdef inline WeightSquares update_rows(Updater updater, Rectangle place) noexcept nogil:
+    cdef WeightSquares total = WeightSquares(splat(0), splat(0)), even, odd
+    cdef vec row_factor = splat(0)
     cdef uvec counter
-    cdef Py_ssize_t i, j, k, start
-    squares[0] = squares[1] = splat(0)
-    for i in range(panel.height):
-        start, j = panel.start + i * panel.stride, 0
-        row_factor = splat(panel.row_factors[i])
+    cdef Py_ssize_t i, j, start, end
+    cdef int dtype = updater.weights.dtype
+    for i in range(place.height):
+        start, j = place.start + i * place.stride, 0
+        if updater.writes:
+            row_factor = splat(updater.row_factors[i])
         counter = noise_counter(updater.weights.noise_key, start)
-        while j + 2 * LANES <= panel.width:
-            fetch(
-                element(updater.grad.data, updater.grad.dtype, start + j) + updater.grad_ahead, updater.grad.dtype,
-                2 * LANES,
-            )
-            fetch(
-                element(updater.weights.data, updater.weights.dtype, start + j) + updater.param_ahead,
-                updater.weights.dtype, 2 * LANES,
-            )
-            for k in range(2):
-                factor = row_factor * load(panel.column_factors, F32, j, LANES)
-                squares[k] = update_vector(updater, start + j, LANES, factor, counter, squares[k])
+        while j < place.width:
+            even = odd = WeightSquares(splat(0), splat(0))
+            end = min(j + CHUNK, place.width)
+            while j + 2 * LANES <= end:
+                fetch(element(updater.weights.data, dtype, start + j + updater.ahead), dtype, 2 * LANES)
+                update_vector(updater, start, j, LANES, row_factor, counter, &even)
                 counter = next_counter(counter)
-                j += LANES
-        while j < panel.width:
-            factor = row_factor * load(panel.column_factors, F32, j, panel.width - j)
-            squares[0] = update_vector(updater, start + j, panel.width - j, factor, counter, squares[0])
-            counter = next_counter(counter)
-            j += LANES
-    return sum_lanes(squares[0] + squares[1])
+                update_vector(updater, start, j + LANES, LANES, row_factor, counter, &odd)
+                j, counter = j + 2 * LANES, next_counter(counter)
+            while j < end:
+                update_vector(updater, start, j, end - j, row_factor, counter, &even)
+                j, counter = j + LANES, next_counter(counter)
+            total.old += even.old + odd.old
+            total.new += even.new + odd.new
+    return total
 
 
-cdef inline float update_as(int dtype, Updater updater, Factored panel) noexcept nogil:
+cdef inline WeightSquares update_as(int dtype, Updater updater, Rectangle place) noexcept nogil:
     """Compiles the loop for the default settings, with weights and gradient of one dtype."""
     updater.weights.dtype = updater.grad.dtype = dtype
     updater.weights.stochastic, updater.momentum.data = True, NULL
-    return update_rows(updater, panel)
+    return update_rows(updater, place)
 
 
-cdef double measure_panel(const Plan* plan, Factored panel) noexcept nogil:
+cdef inline Updater updater_for(const Plan* plan, Rectangle place, bint writes) noexcept nogil:
+    cdef const Job* job = plan.job
+    cdef Py_ssize_t ahead = place.width if plan.layout == WIDE else STREAM_AHEAD >> (1 + (plan.weights.dtype == F32))
+    return Updater(
+        plan.weights, job.operands[<int>GRAD], job.operands[<int>EXP_AVG], NULL, NULL, plan.rate, job.settings.beta1,
+        1 - job.settings.beta1, writes, plan.sums_old or not writes, plan.sums_new, ahead,
+    )
+
+
+cdef float weight_squares(const Plan* plan, Rectangle place) noexcept nogil:
+    """Adds in the order of `update_panel`."""
+    cdef Updater updater = updater_for(plan, place, False)
+    if plan.weights.dtype == F32:
+        return sum_lanes(update_as(F32, updater, place).old)
+    if plan.weights.dtype == F16:
+        return sum_lanes(update_as(F16, updater, place).old)
+    return sum_lanes(update_as(BF16, updater, place).old)
+
+
+cdef double measure_panel(
+    const Plan* plan, Rectangle place, const float* row_factors, const float* column_factors
+) noexcept nogil:
     cdef Operand grad = plan.job.operands[<int>GRAD]
     cdef vec scale = splat(plan.job.grad_scale), squares, factor, update
     cdef double total = 0
     cdef Py_ssize_t i, j, chunk
-    for i in range(panel.height):
-        for chunk from 0 <= chunk < panel.width by CHUNK:
+    for i in range(place.height):
+        for chunk from 0 <= chunk < place.width by CHUNK:
             squares = splat(0)
-            for j from chunk <= j < min(chunk + CHUNK, panel.width) by LANES:
-                factor = capped(splat(panel.row_factors[i]) * load(panel.column_factors, F32, j, panel.width - j))
-                update = load(grad.data, grad.dtype, panel.start + i * panel.stride + j, panel.width - j) * scale
+            for j from chunk <= j < min(chunk + CHUNK, place.width) by LANES:
+                factor = capped(splat(row_factors[i]) * load(column_factors, F32, j, place.width - j))
+                update = load(grad.data, grad.dtype, place.start + i * place.stride + j, place.width - j) * scale
                 update *= factor * splat(UPDATE_UNIT)
                 squares = madd(update, update, squares)
             total += sum_lanes(squares)
     return total / UPDATE_UNIT / UPDATE_UNIT
 
 
-cdef void update_panel(const Plan* plan, Factored panel, Totals* totals) noexcept nogil:
-    cdef const Job* job = plan.job
-    cdef Operand grad = job.operands[<int>GRAD]
-    cdef Py_ssize_t ahead = panel.width * item_size(grad.dtype) if plan.layout == WIDE else STREAM_AHEAD
-    cdef Updater updater = Updater(
-        plan.weights, grad, job.operands[<int>EXP_AVG], plan.rate, job.settings.beta1, 1 - job.settings.beta1,
-        plan.reports_param, ahead, ahead,
-    )
-    cdef int dtype = grad.dtype
-    if plan.measuring:
-        totals.update_squares += measure_panel(plan, panel)
-        return
-    if job.following and panel.start < job.following.size:
-        # This pass runs from cache, which leaves the memory bus free for the next job's gradient.
-        updater.grad_ahead = job.following.operands[<int>GRAD].data - grad.data
-    if dtype != plan.weights.dtype or updater.momentum.data or not (plan.weights.stochastic or dtype == F32):
-        totals.param_squares += update_rows(updater, panel)
-    elif dtype == F32:
-        totals.param_squares += update_as(F32, updater, panel)
-    elif dtype == F16:
-        totals.param_squares += update_as(F16, updater, panel)
-    else:
-        totals.param_squares += update_as(BF16, updater, panel)
+cdef inline void clear_sums(const Plan* plan, Py_ssize_t block) noexcept nogil:
+    plan.totals[block] = Totals(0, 0, 0)
+    plan.notes[block].new_squares = 0
 
 
-cdef void update_flat(
-    const Plan* plan, Py_ssize_t start, Py_ssize_t count, const float* factors, Totals* totals
+cdef void update_panel(
+    const Plan* plan, Rectangle place, const float* row_factors, const float* column_factors, Py_ssize_t block
 ) noexcept nogil:
+    if plan.measuring:
+        plan.totals[block].update_squares += measure_panel(plan, place, row_factors, column_factors)
+        return
+    cdef Updater updater = updater_for(plan, place, True)
+    cdef int dtype = updater.grad.dtype
+    cdef WeightSquares squares
+    updater.row_factors, updater.column_factors = row_factors, column_factors
+    if dtype != plan.weights.dtype or updater.momentum.data or not (plan.weights.stochastic or dtype == F32):
+        squares = update_rows(updater, place)
+    elif dtype == F32:
+        squares = update_as(F32, updater, place)
+    elif dtype == F16:
+        squares = update_as(F16, updater, place)
+    else:
+        squares = update_as(BF16, updater, place)
+    if plan.sums_old:
+        plan.totals[block].param_squares += sum_lanes(squares.old)
+        plan.notes[block].new_squares += sum_lanes(squares.new)
+
+
+cdef inline void update_flat(const Plan* plan, Rectangle place, const float* factors, Py_ssize_t block) noexcept nogil:
     cdef float one = 1
-    update_panel(plan, Factored(start, 1, count, 0, &one, factors), totals)
+    update_panel(plan, place, &one, factors, block)

@@ -85,13 +85,15 @@ cdef void update_adam_block(void* context, Py_ssize_t block) noexcept nogil:
     adam_block(<Adam*>context, block, True)
 
 
-cdef void step_adam(Job* job, int phases, float* scratch, int threads) noexcept nogil:
+cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept nogil:
+    """Returns whether it wrote to the job's operands."""
     cdef const Settings* settings = job.settings
     cdef const Operand* operands = job.operands
     cdef double root = sqrt(1 - pow(settings.beta2, job.step)), rate = settings.lr
     cdef Py_ssize_t blocks = pieces(job.size, BLOCK)
+    cdef Weights weights = weights_of(job, 0)
     cdef Adam adam = Adam(
-        weights_of(job, 0), operands[<int>GRAD], operands[<int>EXP_AVG], operands[<int>EXP_AVG_SQ],
+        weights, operands[<int>GRAD], operands[<int>EXP_AVG], operands[<int>EXP_AVG_SQ],
         operands[<int>MAX_EXP_AVG_SQ], job.grad_scale, settings.beta1, 1 - settings.beta1, settings.beta2,
         1 - settings.beta2, root / (1 - pow(settings.beta1, job.step)), settings.eps * root, settings.weight_decay, 0,
         job.size, STREAM_AHEAD, <Totals*>scratch,
@@ -101,9 +103,11 @@ cdef void step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
         job.totals = add_totals(adam.totals, blocks)
     elif phases & GATHER and not job.totals.grad_squares:  # unless clipping has measured it
         measure_gradient(job, scratch, threads)
-    if phases & APPLY and may_step(job):
-        if settings.algorithm == LAMB and job.totals.param_squares > 0 and job.totals.update_squares > 0:
-            rate *= sqrt(job.totals.param_squares / job.totals.update_squares)
-        adam.weights = weights_of(job, rate)
-        adam.rate = rate
-        for_blocks(update_adam_block, &adam, blocks, threads, True)
+    if not (phases & APPLY and may_step(job)):
+        return False
+    if settings.algorithm == LAMB and job.totals.param_squares > 0 and job.totals.update_squares > 0:
+        rate *= sqrt(job.totals.param_squares / job.totals.update_squares)
+    adam.weights = weights_of(job, rate * settings.weight_decay)
+    adam.rate = rate
+    for_blocks(update_adam_block, &adam, blocks, threads, True)
+    return True

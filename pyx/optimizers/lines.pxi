@@ -33,9 +33,9 @@ cdef inline void move_tile(Lines lines, Py_ssize_t first, Py_ssize_t left, bint 
             store(lines.flat, lines.dtype, start + j * LANES, left - j * LANES if left else LANES, result[j])
 
 
-cdef inline void move_tiles(Lines lines, Py_ssize_t width, int dtype, bint to_rows) noexcept nogil:
+cdef inline void move_tiles(Lines lines, Py_ssize_t width, bint to_rows) noexcept nogil:
     cdef Py_ssize_t first
-    lines.width, lines.dtype = width, dtype
+    lines.width = width
     for first from 0 <= first <= lines.count - LANES by LANES:
         move_tile(lines, first, 0, to_rows)
 
@@ -44,21 +44,25 @@ cdef inline void move_lines(Lines lines, bint to_rows) noexcept nogil:
     cdef Py_ssize_t rest = lines.count % LANES
     # A tile of constant width stays in registers.
     if lines.width == 1:
-        move_tiles(lines, 1, lines.dtype, to_rows)
+        move_tiles(lines, 1, to_rows)
     elif lines.width == 2:
-        move_tiles(lines, 2, lines.dtype, to_rows)
+        move_tiles(lines, 2, to_rows)
     elif lines.width == 3:
-        move_tiles(lines, 3, lines.dtype, to_rows)
+        move_tiles(lines, 3, to_rows)
     elif lines.width == 4:
-        move_tiles(lines, 4, lines.dtype, to_rows)
+        move_tiles(lines, 4, to_rows)
     elif lines.width == 5:
-        move_tiles(lines, 5, lines.dtype, to_rows)
+        move_tiles(lines, 5, to_rows)
     elif lines.width == 7:
-        move_tiles(lines, 7, lines.dtype, to_rows)
+        move_tiles(lines, 7, to_rows)
+    elif lines.width == 8:
+        move_tiles(lines, 8, to_rows)
     elif lines.width == 9:
-        move_tiles(lines, 9, lines.dtype, to_rows)
+        move_tiles(lines, 9, to_rows)
+    elif lines.width == 16:
+        move_tiles(lines, 16, to_rows)
     else:
-        move_tiles(lines, lines.width, lines.dtype, to_rows)
+        move_tiles(lines, lines.width, to_rows)
     if rest:
         move_tile(lines, lines.count - rest, rest * lines.width, to_rows)
 

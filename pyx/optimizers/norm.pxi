@@ -12,7 +12,7 @@ cdef inline Py_ssize_t totals_scratch(const Job* job) noexcept nogil:
 cdef void measure_block(void* context, Py_ssize_t block) noexcept nogil:
     cdef const Norm* norm = <Norm*>context
     cdef Py_ssize_t count = min(norm.grad.size - block * BLOCK, <Py_ssize_t>BLOCK)
-    norm.totals[block] = Totals(sum_squares(norm.grad, block * BLOCK, count, 1), 0, 0)
+    norm.totals[block] = Totals(sum_squares(norm.grad, block * BLOCK, count), 0, 0)
 
 
 cdef void measure_gradient(Job* job, float* scratch, int threads) noexcept nogil:

@@ -52,6 +52,7 @@ cdef Py_ssize_t job_scratch(Job* job, int phases) noexcept nogil:
 cdef void run_job(Job* job, int phases, float* scratch, int threads) noexcept nogil:
     cdef Operand[<int>OPERANDS] originals = job.operands
     cdef Py_ssize_t used = 0
+    cdef bint writes = False
     cdef int operand
     for operand in range(OPERANDS):
         if is_staged(job, operand, phases):
@@ -61,12 +62,12 @@ cdef void run_job(Job* job, int phases, float* scratch, int threads) noexcept no
     if phases == NORM:
         measure_gradient(job, scratch, threads)
     elif job.settings.algorithm == ADAFACTOR:
-        step_adafactor(job, phases, scratch, threads)
+        writes = step_adafactor(job, phases, scratch, threads)
     else:
-        step_adam(job, phases, scratch, threads)
+        writes = step_adam(job, phases, scratch, threads)
     for operand in range(OPERANDS):
         if is_staged(job, operand, phases):
-            if phases & APPLY and operand != GRAD and job.outcome == STEPPED:
+            if writes and operand != GRAD:
                 copy_operand(&originals[operand], job.operands[operand].data, True, threads)
             job.operands[operand].data = originals[operand].data
 
@@ -74,7 +75,7 @@ cdef void run_job(Job* job, int phases, float* scratch, int threads) noexcept no
 cdef void run_from(Job* job, int phases, float* scratch) noexcept nogil:
     while job:
         run_job(job, phases, scratch, 1)
-        job = <Job*>job.following
+        job = job.following
 
 
 cdef void run_jobs(

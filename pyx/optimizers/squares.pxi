@@ -153,8 +153,8 @@ cdef enum:
     STREAM_AHEAD = 4096  # bytes
 
 
-cdef float sum_squares(const Operand* operand, Py_ssize_t start, Py_ssize_t count, float scale) noexcept nogil:
+cdef float sum_squares(const Operand* operand, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
     cdef float total = 0
-    cdef Panel panel = Panel(element(operand.data, operand.dtype, start), operand.dtype, 1, count, 0, scale, STREAM_AHEAD)
+    cdef Panel panel = Panel(element(operand.data, operand.dtype, start), operand.dtype, 1, count, 0, 1, STREAM_AHEAD)
     sum_panel(SUM_ROWS, &panel, &total, NULL, NULL)
     return total

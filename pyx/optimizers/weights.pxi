@@ -8,15 +8,15 @@ cdef struct Weights:
     uint32_t noise_key
 
 
-cdef inline Weights weights_of(const Job* job, double rate) noexcept nogil:
+cdef inline Weights weights_of(const Job* job, double decay) noexcept nogil:
     cdef const Operand* param = &job.operands[<int>PARAM]
-    cdef double decay = rate * job.settings.weight_decay
     return Weights(param.data, param.dtype, job.settings.stochastic, decay != 0, decay, job.noise_key)
 
 
-cdef inline void move_weights(
+cdef inline vec move_weights(
     Weights weights, Py_ssize_t index, Py_ssize_t count, vec old, vec direction, vec rate, uvec counter
 ) noexcept nogil:
+    """Returns the new weights as they were stored."""
     cdef vec new
     if weights.decays:
         # Not old * (1 - decay): that factor would keep few of a small decay's digits.
@@ -27,6 +27,7 @@ cdef inline void move_weights(
         store_stochastic(weights.data, weights.dtype, index, count, new, counter)
     else:
         store(weights.data, weights.dtype, index, count, new)
+    return load(weights.data, weights.dtype, index, count)
 
 
 cdef inline vec saturated(vec value, int dtype) noexcept nogil:
