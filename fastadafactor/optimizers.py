@@ -28,9 +28,11 @@ def listed(name: str, arrays: Any) -> list[Any]:
 
 def float_array(name: str, value: Any) -> Array:
     """A gradient that the kernels cannot read as it is: a list, a scalar, or floats of another width or byte order."""
-    array = check.ndarray(
-        name, np.asarray(value) if isinstance(value, (list, tuple, int, float, np.generic)) else value
-    )
+    try:
+        array = np.asarray(value) if isinstance(value, (list, tuple, int, float, np.generic)) else value
+    except ValueError as error:
+        raise ValueError(f"'{name}' must be rectangular: {error}") from None
+    check.ndarray(name, array)
     from_python = not isinstance(value, (np.ndarray, np.generic))
     if array.dtype.kind not in ("fiu" if from_python else "f") and "float" not in array.dtype.name:
         raise TypeError(f"'{name}' must have a float dtype, but got {array.dtype}")

@@ -16,7 +16,7 @@ from libc.string cimport memcpy, memset
 from rounding cimport next_counter, noise_counter, store_stochastic, uvec
 from transpose cimport sum_each, transpose
 from vec cimport (
-    LANES, element, first_lanes, largest_finite, less, load, madd, max_lanes, prefetch, prefetch_far, splat, store,
+    LANES, element, first_lanes, largest_finite, less, load, madd, max_lanes, prefetch_far, splat, store,
     sum_lanes, vec, vmax, vmin, vrsqrt, vsqrt, where,
 )
 

@@ -103,4 +103,5 @@ def mindspore(workload: str, dtype: str) -> Step | None:
         state = [(1,), shape[:-1], shape[:-2] + shape[-1:], (1,)] if len(shape) >= 2 else [(1,), (1,), (1,), shape]
         written = [ms.Parameter(ms.Tensor(array)) for array in (param, *(np.zeros(part, dtype) for part in state))]
         calls.append((*scalars, ms.Tensor(grad), *written))
-    return lambda: [kernel(*call) for call in calls][-1].asnumpy()
+    # Calls are asynchronous, and reading a small statistic waits for them.
+    return lambda: ([kernel(*call) for call in calls], calls[-1][-4].asnumpy())

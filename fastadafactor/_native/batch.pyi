@@ -36,7 +36,7 @@ class Batch:
         recipe: Recipe,
         slot: Slot,
         version: int | None = None,
-        shard: tuple[int, int, int, int, int, int] | None = None,
+        shard: tuple[int, ...] | None = None,
     ) -> bool: ...
     @property
     def table(self) -> NDArray[np.float64]: ...

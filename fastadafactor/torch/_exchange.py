@@ -14,7 +14,7 @@ from .._native.batch import Slot
 from ._shards import shard_number, split_axes
 from ._tensors import is_sharded, local
 
-ShardInfo = tuple[int, int, int, int, int, int]
+ShardInfo = tuple[int, ...]
 
 
 class Member(NamedTuple):
@@ -52,9 +52,9 @@ class Reduction:
 
 def cpu_group(mesh: Any, axis: int) -> Any:
     group = mesh.get_group(axis)
-    if "cpu:" not in dist.get_backend_config(group):
+    if "cpu:" not in (backend := dist.get_backend_config(group)):
         raise ValueError(
-            f"the mesh's process group must reduce CPU tensors, but has the backend {dist.get_backend_config(group)!r}: "
+            f"the mesh's process group must reduce CPU tensors, but has the backend {backend!r}: "
             "call init_process_group('cpu:gloo,cuda:nccl')"
         )
     return group
@@ -66,7 +66,8 @@ class Exchange:
     def __init__(self, params: list[Any], slots: list[Slot], factored: bool) -> None:
         self._sums, self._totals = Reduction(), Reduction()
         self._names: list[str] = []
-        every_group, replicas, holders, placed = {}, [], [], []
+        every_group: dict[Any, int] = {}
+        replicas, holders, placed = [], [], []
         for param, slot in zip(params, slots, strict=True):
             if not self._takes_part(param):
                 continue

@@ -11,6 +11,11 @@ from ..optimizers import Rounding
 from ._base import Group, Optimizer, State
 
 
+def defaults(arguments: dict[str, Any]) -> Group:
+    """A constructor's options. They are checked group by group, since a group may bring its own lr."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
+
+
 class RelativeGroup(dict[str, Any]):
     """A group with relative steps. It tells the schedulers that set a rate from the one that only reports it."""
 
@@ -51,8 +56,7 @@ class Adafactor(Optimizer):
         rounding: Rounding = "stochastic",
         seed: int = 0,
     ) -> None:
-        # Left as None in the defaults, relative_step is decided for each group by that group's lr.
-        super().__init__(params, rules.adafactor(locals()).options | {"relative_step": relative_step})
+        super().__init__(params, defaults(locals()))
 
     def _rule(self, group: Mapping[str, Any]) -> Rule:
         # torch.distributed.checkpoint sets a rate of 0 for a dummy step.
@@ -103,12 +107,12 @@ class AdamW(Optimizer):
         rounding: Rounding = "stochastic",
         seed: int = 0,
     ) -> None:
-        super().__init__(params, self._rule(locals()).options | {"lr": lr})
+        if capturable or differentiable:
+            name = "capturable" if capturable else "differentiable"
+            raise ValueError(f"'{name}' must be False: the step runs on the CPU, outside autograd")
+        super().__init__(params, defaults(locals()))
 
     def _rule(self, group: Mapping[str, Any]) -> Rule:
-        for name in ("capturable", "differentiable"):
-            if group.get(name):
-                raise ValueError(f"'{name}' must be False: the step runs on the CPU, outside autograd")
         return rules.adamw(group)
 
 
@@ -127,7 +131,7 @@ class Lamb(Optimizer):
         rounding: Rounding = "stochastic",
         seed: int = 0,
     ) -> None:
-        super().__init__(params, rules.lamb(locals()).options | {"lr": lr})
+        super().__init__(params, defaults(locals()))
 
     def _rule(self, group: Mapping[str, Any]) -> Rule:
         return rules.lamb(group)

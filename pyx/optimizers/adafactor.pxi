@@ -15,15 +15,29 @@ cdef void gather_adafactor(Plan* plan, int threads) noexcept nogil:
     plan.job.totals = add_totals(plan.totals, plan.blocks)
 
 
+cdef void measure_update(Plan* plan, int threads) noexcept nogil:
+    """Sums the update's squares one by one, in a pass of its own."""
+    plan.measuring = True
+    for_blocks(update_matrix_block if plan.layout >= ROWS else gather_small_block, plan, plan.blocks, threads, False)
+    plan.measuring = False
+
+
 cdef void combine_adafactor(Plan* plan, int threads) noexcept nogil:
+    cdef Totals* totals = &plan.job.totals
+    cdef bint inexact = False
     cdef Py_ssize_t slice
-    for_blocks(combine_slice, plan, plan.job.slices, threads, False)
-    for slice in range(plan.job.slices):
-        plan.measuring |= plan.notes[slice * plan.slice_blocks].inexact
-    if plan.measuring:
-        for_blocks(update_matrix_block, plan, plan.blocks, threads, False)
-        plan.measuring = False
-    plan.job.totals.update_squares = add_totals(plan.totals, plan.blocks).update_squares
+    if plan.layout >= ROWS:
+        for_blocks(combine_slice, plan, plan.job.slices, threads, False)
+        for slice in range(plan.job.slices):
+            inexact |= plan.notes[slice * plan.slice_blocks].inexact
+        if inexact:
+            measure_update(plan, threads)
+        totals.update_squares = add_totals(plan.totals, plan.blocks).update_squares
+    if totals.update_squares > DBL_MAX:
+        # Before it is clipped, an update can pass 1e30, and its square is then far beyond float32.
+        plan.unit = 2.0 ** -80
+        measure_update(plan, threads)
+        totals.update_squares = add_totals(plan.totals, plan.blocks).update_squares
 
 
 cdef struct Rates:
@@ -81,15 +95,16 @@ cdef bint step_adafactor(Job* job, int phases, float* scratch, int threads) noex
     make_plan(&plan, job, scratch)
     plan.averaging, plan.measuring = Averaging(1 - take, take, settings.eps), False
     plan.weights = weights_of(job, 0)
-    plan.rate = 0
+    plan.rate, plan.unit = 0, 1
     plan.sums_new = can_correct(job) and job.size >= MEMO_SIZE
     plan.sums_old = plan.sums_new or job.operands[<int>RMS].data != NULL
+    plan.gathers_param = False
     if phases & GATHER:
         plan.gathers_param = settings.scale_parameter and not (plan.sums_new and memo_holds(job))
         gather_adafactor(&plan, threads)
         if settings.scale_parameter and not plan.gathers_param:
             job.totals.param_squares = job.memo.squares
-    if phases & COMBINE and plan.layout >= ROWS:
+    if phases & COMBINE:
         combine_adafactor(&plan, threads)
     if phases & APPLY and may_step(job):
         apply_adafactor(&plan, threads)

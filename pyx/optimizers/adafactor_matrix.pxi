@@ -8,7 +8,9 @@ cdef inline float* partials_of(const Plan* plan, Py_ssize_t block) noexcept nogi
     return plan.partials + block * 2 * plan.pitch
 
 
-cdef inline Rectangle panel_place(const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+cdef inline Rectangle panel_place(
+    const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
     cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns
     if plan.layout == WIDE:
         return Rectangle(slice * rows * columns + first, rows, count, columns)
@@ -40,15 +42,15 @@ cdef struct OwnSums:
     vec peak, squares, old
 
 
-cdef inline void weigh_lines(
+cdef inline void weigh(
     Averaging averaging, Axis own, Py_ssize_t line, Py_ssize_t count, const float* sums_at, vec* out, OwnSums* totals,
-    bint updating, vec scale, bint storing,
+    bint updating, float scale, bint storing,
 ) noexcept nogil:
     """The first pass wants each line's reciprocal statistic, and the second its factor."""
     cdef vec sums = load(sums_at, F32, 0, count), old = load(own.state.data, own.state.dtype, line, count)
     cdef vec factor = vrsqrt(advance(averaging, own, line, count, sums, storing))
     if updating:
-        out[0] = factor * scale
+        out[0] = factor * splat(scale)
     else:
         out[0] = first_lanes(count, factor * factor, splat(0))
         totals[0] = OwnSums(vmax(totals.peak, out[0]), totals.squares + sums, totals.old + old)
@@ -65,9 +67,9 @@ cdef inline OwnSums weigh_panel(
     usual.state.dtype = F32
     if own.state.dtype == F32:
         for i from 0 <= i <= count - LANES by LANES:
-            weigh_lines(averaging, usual, line + i, LANES, sums + i, &out[i // LANES], &totals, updating, splat(scale), storing)
+            weigh(averaging, usual, line + i, LANES, sums + i, &out[i // LANES], &totals, updating, scale, storing)
     while i < count:
-        weigh_lines(averaging, own, line + i, count - i, sums + i, &out[i // LANES], &totals, updating, splat(scale), storing)
+        weigh(averaging, own, line + i, count - i, sums + i, &out[i // LANES], &totals, updating, scale, storing)
         i += LANES
     return totals
 
@@ -113,11 +115,11 @@ cdef double mean_row_share(const Plan* plan, Py_ssize_t slice) noexcept nogil:
     """This shard's part of the mean of a slice's new row statistics, without eps."""
     cdef const Job* job = plan.job
     cdef Py_ssize_t first = slice * plan.slice_blocks, block
-    cdef double old = 0, squares = 0
+    cdef double old = 0, squares = 0, area = job.whole_rows * job.whole_columns
     for block in range(first, first + plan.slice_blocks):
         old += plan.notes[block].old_rows
         squares += plan.totals[block].grad_squares
-    return (plan.averaging.keep * old * job.columns + plan.averaging.take * squares) / job.whole_rows / job.whole_columns
+    return (plan.averaging.keep * old * job.columns + plan.averaging.take * squares) / area
 
 
 cdef void reduce_slice(void* context, Py_ssize_t slice) noexcept nogil:

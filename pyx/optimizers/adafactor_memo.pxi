@@ -3,7 +3,7 @@
 # The second pass sums the squares of the weights that it reads and of those that it leaves. The next step starts from
 # the latter sum, and its own second pass confirms it. All three sums add in one order, so unless the caller has edited
 # the weights, no bit of the result depends on which was used. An edit that reaches the probe, or that follows another
-# edit, is seen before anything is written. Any other is mended by `correct_adafactor`, at the cost of one more rounding.
+# edit, is seen before anything is written. Any other is mended by `correct_adafactor`, with one more rounding.
 
 cdef enum:
     MEMO_SIZE = 65536  # smaller weights are cheap to read twice

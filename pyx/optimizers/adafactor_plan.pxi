@@ -23,11 +23,9 @@ cdef extern from *:
     """
     #define ADAFACTOR_FLOOR 1e-30f
     #define MAX_FACTOR 1e30f
-    #define UPDATE_UNIT 0x1p-32f
     """
     const float FLOOR "ADAFACTOR_FLOOR"  # MindSpore's floor on statistics and on the update's denominator
     const float MAX_FACTOR  # its reciprocal
-    const float UPDATE_UNIT  # updates are scaled by this before squaring: unclipped, they can pass 1e19
 
 
 cdef struct Axis:
@@ -66,6 +64,7 @@ cdef struct Plan:
     bint gathers_param  # the first pass sums the weights' squares
     bint sums_old, sums_new  # the second does, before and after its update
     bint measuring  # the second pass only sums the update's squares
+    float unit  # updates are scaled by this before they are squared
     Weights weights
     float rate
 
@@ -95,7 +94,7 @@ cdef void cut_matrix(Plan* plan) noexcept nogil:
     plan.lines, plan.pitch = lines, plan.shared.length
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
-        plan.panel_lines = round_up(min(4096 // across, 256), 16) if across < 256 else (16 if across < 512 else clamp(65536 // across, 4, 8))
+        plan.panel_lines = round_up(min(4096 // across, 256), 16) if across < 512 else clamp(65536 // across, 4, 8)
         # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
         block_lines = max(2 * BLOCK // across, clamp(lines // 16, 64, 256), lines * across // SCRATCH_BUDGET)
         block_lines = min(block_lines, 256 * plan.panel_lines)

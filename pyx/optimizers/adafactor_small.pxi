@@ -2,11 +2,11 @@
 # them afresh, and scratch does not grow with the state.
 
 cdef struct Squares:
-    vec grad, update
+    vec grad, update, unit
 
 
 cdef inline void count_squares(Squares* squares, vec grad, vec factor) noexcept nogil:
-    cdef vec update = grad * (capped(factor) * splat(UPDATE_UNIT))
+    cdef vec update = grad * (capped(factor) * squares.unit)
     squares.grad = madd(grad, grad, squares.grad)
     squares.update = madd(update, update, squares.update)
 
@@ -41,7 +41,7 @@ cdef inline Squares element_factors(
         plan.job.operands[<int>GRAD], plan.own, plan.shared, plan.averaging, plan.job.grad_scale, singles
     )
     cdef Elements usual = source
-    cdef Squares squares = Squares(splat(0), splat(0))
+    cdef Squares squares = Squares(splat(0), splat(0), splat(plan.unit))
     cdef Py_ssize_t i = 0
     usual.own.state.dtype = usual.shared.state.dtype = F32
     if source.own.state.dtype == F32 and source.shared.state.dtype == F32:
@@ -94,7 +94,7 @@ cdef inline Squares slice_factors(
 ) noexcept nogil:
     cdef Operand grad = plan.job.operands[<int>GRAD]
     cdef Py_ssize_t area = plan.job.rows * plan.job.columns, i
-    cdef Squares squares = Squares(splat(0), splat(0))
+    cdef Squares squares = Squares(splat(0), splat(0), splat(plan.unit))
     cdef vec g
     for i in range(count):
         if grad.dtype == F32:
@@ -166,7 +166,7 @@ cdef inline Squares tiny_factors(
     cdef Lines grad = slice_lines(plan, &plan.job.operands[<int>GRAD], first, count, rows * columns, elements)
     cdef Lines row_lines = slice_lines(plan, &plan.own.state, first, count, rows, state)
     cdef Lines column_lines = slice_lines(plan, &plan.shared.state, first, count, columns, column_state)
-    cdef Squares squares = Squares(splat(0), splat(0))
+    cdef Squares squares = Squares(splat(0), splat(0), splat(plan.unit))
     cdef Slices slices
     lines_to_rows(grad)
     lines_to_rows(row_lines)
@@ -209,7 +209,7 @@ cdef inline void small_block(const Plan* plan, Py_ssize_t block, bint applying) 
             update_flat(plan, place, <float*>factors, block)
             continue
         totals.grad_squares += sum_lanes(squares.grad)
-        totals.update_squares += <double>sum_lanes(squares.update) / UPDATE_UNIT / UPDATE_UNIT
+        totals.update_squares += <double>sum_lanes(squares.update) / plan.unit / plan.unit
         if plan.gathers_param:
             totals.param_squares += weight_squares(plan, place)
     if not applying:

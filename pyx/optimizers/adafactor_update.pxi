@@ -109,10 +109,10 @@ cdef double measure_panel(
             for j from chunk <= j < min(chunk + CHUNK, place.width) by LANES:
                 factor = capped(splat(row_factors[i]) * load(column_factors, F32, j, place.width - j))
                 update = load(grad.data, grad.dtype, place.start + i * place.stride + j, place.width - j) * scale
-                update *= factor * splat(UPDATE_UNIT)
+                update *= factor * splat(plan.unit)
                 squares = madd(update, update, squares)
             total += sum_lanes(squares)
-    return total / UPDATE_UNIT / UPDATE_UNIT
+    return total / plan.unit / plan.unit
 
 
 cdef inline void clear_sums(const Plan* plan, Py_ssize_t block) noexcept nogil:

@@ -1,5 +1,5 @@
-# Cuts a job into blocks. Their sizes follow from its shape alone, and their sums are added in order, so the thread count
-# never changes a result.
+# Cuts a job into blocks. Their sizes follow from its shape alone, and their sums are added in order, so the thread
+# count never changes a result.
 
 cdef enum:
     CACHE_LINE = 16  # floats
@@ -65,6 +65,6 @@ cdef bint may_step(Job* job) noexcept nogil:
         job.outcome = BAD_GRADIENT
     elif not job.totals.param_squares <= DBL_MAX:
         job.outcome = BAD_WEIGHTS
-    elif not job.totals.update_squares <= DBL_MAX:
+    elif not sqrt(job.totals.update_squares) <= FLT_MAX * fabs(job.grad_scale):  # the scale is applied last
         job.outcome = BAD_UPDATE
     return job.outcome == STEPPED

@@ -96,7 +96,9 @@ cdef inline void along_rows(Panel panel, Sums sums, bint fold) noexcept nogil:
                 sums.weighted[first + i] += sum_lanes(weighted[i])
 
 
-cdef inline void sum_strip(Panel panel, Sums sums, Py_ssize_t j, int vectors, Py_ssize_t count, bint fold) noexcept nogil:
+cdef inline void sum_strip(
+    Panel panel, Sums sums, Py_ssize_t j, int vectors, Py_ssize_t count, bint fold
+) noexcept nogil:
     cdef vec plain[UNROLL]
     cdef vec weighted[UNROLL]
     cdef vec weight = splat(0)

@@ -36,7 +36,7 @@ cdef void copy_row(
         copy_items(to, to_stride, source, stride, count, 8)
 
 
-cdef void copy_transposed(
+cdef void copy_square(
     char* to, Py_ssize_t to_stride, const char* source, Py_ssize_t stride, int dtype, Py_ssize_t lines, Py_ssize_t width
 ) noexcept nogil:
     """At most LANES lines of at most LANES elements. Widening and narrowing again is exact."""
@@ -51,7 +51,9 @@ cdef void copy_transposed(
             store(to + i * to_stride, dtype, 0, lines, result[i])
 
 
-cdef void copy_rectangle(const Copy* copy, char* strided, char* dense, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
+cdef void copy_rectangle(
+    const Copy* copy, char* strided, char* dense, Py_ssize_t rows, Py_ssize_t columns
+) noexcept nogil:
     cdef int dtype = copy.source.dtype, size = item_size(dtype)
     cdef Py_ssize_t i, j
     cdef char* there
@@ -61,9 +63,9 @@ cdef void copy_rectangle(const Copy* copy, char* strided, char* dense, Py_ssize_
             for i from 0 <= i < rows by LANES:
                 there, here = strided + j * copy.column_stride + i * size, dense + i * copy.dense_row_stride + j * size
                 if copy.back:
-                    copy_transposed(there, copy.column_stride, here, copy.dense_row_stride, dtype, rows - i, columns - j)
+                    copy_square(there, copy.column_stride, here, copy.dense_row_stride, dtype, rows - i, columns - j)
                 else:
-                    copy_transposed(here, copy.dense_row_stride, there, copy.column_stride, dtype, columns - j, rows - i)
+                    copy_square(here, copy.dense_row_stride, there, copy.column_stride, dtype, columns - j, rows - i)
         return
     for i in range(rows):
         there, here = strided + i * copy.row_stride, dense + i * copy.dense_row_stride
