@@ -25,7 +25,9 @@ def assert_follows(kind, options, expected):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.3}, {"amsgrad": True, "maximize": True}], ids=str
+    "options",
+    [{}, {"betas": (0.5, 0.7), "eps": 0.1, "weight_decay": 0.3}, {"amsgrad": True, "maximize": True}],
+    ids=str,
 )
 def test_adamw_follows_torch(isa, options):
     torch = pytest.importorskip("torch")
@@ -112,7 +114,17 @@ def test_the_lamb_primitive(isa, dtype, length):
 
 def test_the_lamb_primitive_refuses():
     var, m, v, grad = (np.ones(4, np.float32) for _ in range(4))
-    good = {"var": var, "m": m, "v": v, "lr": 0.1, "beta1": 0.9, "beta2": 0.9, "epsilon": 0, "decay": 0, "global_step": 1}
+    good = {
+        "var": var,
+        "m": m,
+        "v": v,
+        "lr": 0.1,
+        "beta1": 0.9,
+        "beta2": 0.9,
+        "epsilon": 0,
+        "decay": 0,
+        "global_step": 1,
+    }
     for changed, error, pattern in [
         ({"v": v.astype(np.float16)}, TypeError, "'v'"),
         ({"m": var}, ValueError, "overlap"),

@@ -94,7 +94,9 @@ def test_order_of_the_checks(kind, shape):
     bad_values = {"clip_threshold": 0, "beta1": 1.5, "beta2t": -0.25, "epsilon": [-1, 1e-3]}
     sized = inputs_for(kernel, **{name: np.array(value, np.float32) for name, value in bad_values.items()})
     inputs = sized | {name: filler(1) for name, _ in rules} | {"surplus": filler(1)}
-    assert_refused(kernel, list(inputs.values())[:11], exactly(kernel, "the number of inputs must be at least 12, but got: 11"), [])
+    assert_refused(
+        kernel, list(inputs.values())[:11], exactly(kernel, "the number of inputs must be at least 12, but got: 11"), []
+    )
     for name, size in rules:
         assert_refused(kernel, inputs, wrong_size(kernel, name, size, 1), [])
         inputs[name] = sized[name]
@@ -105,7 +107,9 @@ def test_order_of_the_checks(kind, shape):
     for index, size in enumerate(kernel.workspace_sizes):
         assert_refused(kernel, inputs, wrong_size(kernel, WORKSPACES[index], size, 1), workspaces)
         workspaces[index] = filler(size)
-    for name, words in zip(bad_values, ["clip threshold 0", "beta1 1.5", "beta2t -0.25", "epsilon (-1,0.001)"], strict=True):
+    for name, words in zip(
+        bad_values, ["clip threshold 0", "beta1 1.5", "beta2t -0.25", "epsilon (-1,0.001)"], strict=True
+    ):
         assert_refused(kernel, inputs, exactly(kernel, f"{words} is invalid."), workspaces)
         inputs[name] = inputs_for(kernel)[name]
     assert_refused(kernel, inputs, f"number of inputs must be {len(inputs) - 1}, but got: {len(inputs)}", workspaces)
@@ -138,7 +142,11 @@ def read_only(array):
         ({"gradient": np.zeros((4, 6), np.int32)}, TypeError, "'gradient' must be float32"),
         ({"param": np.zeros((4, 3))}, TypeError, "'param' must be float32, but got float64"),
         ({"exp_avg_sq_row": np.zeros(8, np.float16)}, TypeError, "'exp_avg_sq_row' must be float32"),
-        ({"gradient": np.ones((6, 4), np.float32)}, ValueError, r"'gradient' must have shape \(4, 6\), but got \(6, 4\)"),
+        (
+            {"gradient": np.ones((6, 4), np.float32)},
+            ValueError,
+            r"'gradient' must have shape \(4, 6\), but got \(6, 4\)",
+        ),
         ({"param": np.ones(24, np.float32)}, ValueError, r"'param' must have shape \(4, 6\)"),
         ({"exp_avg_sq_col": np.ones((2, 3), np.float32)}, ValueError, r"'exp_avg_sq_col' must have shape \(6,\)"),
         ({"param": read_only(np.ones((4, 6), np.float32))}, ValueError, "'param'.*read-only"),

@@ -29,7 +29,9 @@ def assert_same_state(optimizer, state):
 @st.composite
 def layouts(draw):
     """A function that copies an array to a view with permuted, stepped and reversed axes."""
-    shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 17, 40]), min_size=1, max_size=4).filter(lambda s: np.prod(s) < 3e4))
+    shape = draw(
+        st.lists(st.sampled_from([1, 2, 3, 5, 17, 40]), min_size=1, max_size=4).filter(lambda s: np.prod(s) < 3e4)
+    )
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
 

@@ -27,7 +27,9 @@ def test_small_updates_add_up(isa, dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_small_weight_decay_adds_up(isa, dtype):
-    assert stepped(1, dtype, 1e-3, 1000, (64, 64), gradient=0, weight_decay=0.01).mean() == pytest.approx(0.990, abs=4e-4)
+    assert stepped(1, dtype, 1e-3, 1000, (64, 64), gradient=0, weight_decay=0.01).mean() == pytest.approx(
+        0.990, abs=4e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def test_choosing_the_instruction_set(name):
 
 
 def test_an_unavailable_instruction_set_fails_at_import():
-    assert "FASTADAFACTOR_ISA must be one of" in run_python("import fastadafactor", False, FASTADAFACTOR_ISA="sve").stderr
+    assert (
+        "FASTADAFACTOR_ISA must be one of" in run_python("import fastadafactor", False, FASTADAFACTOR_ISA="sve").stderr
+    )
 
 
 def test_import_is_light_and_keeps_subnormals():
@@ -58,7 +60,9 @@ def test_setting_threads():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
 def test_default_threads():
     assert run_python(THREADS, OMP_NUM_THREADS="3").stdout == "3\n"
-    pin = f"import os; os.environ.pop('OMP_NUM_THREADS', 0); os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
+    pin = (
+        f"import os; os.environ.pop('OMP_NUM_THREADS', 0); os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
+    )
     assert run_python(pin + THREADS).stdout == "1\n"
 
 
@@ -68,7 +72,11 @@ def test_default_threads():
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
         ("0::/outside/the/container", {"cpu.max": "50000 100000"}, 1),
         ("0::/", {"cpu.max": "max 100000"}, MAX_THREADS),
-        ("3:memory:/\n2:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 4),
+        (
+            "3:memory:/\n2:cpu,cpuacct:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            4,
+        ),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, MAX_THREADS),
     ],
 )

@@ -20,7 +20,9 @@ def main() -> None:
     for number, (dtype, shape, _) in enumerate(itertools.product(["float32", "float16"], SHAPES, range(3))):
         flags, norm = next(flag_sets), NORMS[number % len(NORMS)]
         # epsilon[0], epsilon[1], clip_threshold, beta1, beta2t, weight_decay, lr, and the norm if there is one
-        scalars = np.float32([1e-30 if number % 2 else 1e-3, 1e-3, 0.7, 0.9, 0.8, 0.03, 0.1, *[norm] * (norm is not None)])
+        scalars = np.float32(
+            [1e-30 if number % 2 else 1e-3, 1e-3, 0.7, 0.9, 0.8, 0.03, 0.1, *[norm] * (norm is not None)]
+        )
         factored = [shape[:-1], shape[:-2] + shape[-1:], (1,)] if len(shape) >= 2 else [(1,), (1,), shape]
         gradient = (rng.standard_normal(shape) * (1e-3 if norm == 1e-3 else 1)).astype(dtype)
         before = [rng.standard_normal(shape).astype(dtype), (0.05 * rng.standard_normal(shape)).astype(dtype)]

@@ -230,7 +230,8 @@ def cpu_shards_on_a_gpu_mesh():
     def step_on(backend):
         pair = Pair(Adafactor, line(), [0], [(12, 24)])
         pair.set_gradients(1)
-        mesh = DeviceMesh.from_group(dist.new_group(backend=backend), "cuda")
+        # Named, since torch's caches take meshes that differ only in their backend for the same.
+        mesh = DeviceMesh.from_group(dist.new_group(backend=backend), "cuda", mesh_dim_names=(backend,))
         param = nn.Parameter(offloaded(pair.sharded[0], mesh))
         param.grad = offloaded(pair.sharded[0].grad, mesh)
         optimizer = Adafactor([param], lr=0.1)

@@ -28,7 +28,9 @@ def outputs(tmp_path_factory):
     folder, results = tmp_path_factory.mktemp("ranks"), {}
     variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     for size, checks in LAUNCHES.items():
-        commands = [[sys.executable, "-m", "tests.pytorch.ranks", str(rank), str(size), folder, *checks] for rank in range(size)]
+        commands = [
+            [sys.executable, "-m", "tests.pytorch.ranks", str(rank), str(size), folder, *checks] for rank in range(size)
+        ]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         ranks = [subprocess.Popen(command, env=variables, text=True, **pipes) for command in commands]
         results[size] = [rank.communicate(timeout=600) for rank in ranks]

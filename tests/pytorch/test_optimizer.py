@@ -39,12 +39,17 @@ def test_groups_have_their_own_options():
         optimizer.add_param_group({"params": params[2:], "lr": None, "scale_parameter": False, **relative})
         return train(optimizer, [2, 3]), [optimizer.state[param] for param in params]
 
-    torch.testing.assert_close(run(Adafactor, relative_step=True), run(transformers.optimization.Adafactor, relative_step=True))
+    torch.testing.assert_close(
+        run(Adafactor, relative_step=True), run(transformers.optimization.Adafactor, relative_step=True)
+    )
 
 
 def test_groups_use_the_spelling_of_transformers():
     optimizer = Adafactor([{"params": parameters()}, {"params": parameters(), "lr": 0.1}], decay_rate=0.7)
-    assert [(group["decay_rate"], group["relative_step"]) for group in optimizer.param_groups] == [(-0.7, True), (-0.7, False)]
+    assert [(group["decay_rate"], group["relative_step"]) for group in optimizer.param_groups] == [
+        (-0.7, True),
+        (-0.7, False),
+    ]
     with pytest.raises(ValueError, match="lr"):
         optimizer.add_param_group({"params": parameters(), "lr": float("nan")})
     assert len(optimizer.param_groups) == 2
@@ -160,7 +165,11 @@ def test_other_layouts_and_gradient_dtypes(kind):
     other = torch.nn.Parameter(clean.detach().to(memory_format=torch.channels_last))
     other.grad_dtype = None
     optimizers = kind([clean], lr=0.1), kind([other], lr=0.1)
-    for form in (grad.float(), grad.double().mT.contiguous().mT, torch.complex(grad.float(), -grad.float()).conj().imag):
+    for form in (
+        grad.float(),
+        grad.double().mT.contiguous().mT,
+        torch.complex(grad.float(), -grad.float()).conj().imag,
+    ):
         clean.grad, other.grad = grad, form
         for optimizer in optimizers:
             optimizer.step()

@@ -114,7 +114,12 @@ def run_trainer(folder, how, kind=Adafactor, dtype=torch.float32, resume=None, *
     given = {"optimizer_cls_and_kwargs": (kind, options)}
     if how != "class":
         optimizer = kind(model.parameters(), **options)
-        given = {"optimizers": (optimizer, transformers.optimization.AdafactorSchedule(optimizer) if how == "proxy" else None)}
+        given = {
+            "optimizers": (
+                optimizer,
+                transformers.optimization.AdafactorSchedule(optimizer) if how == "proxy" else None,
+            )
+        }
     transformers.Trainer(model, arguments, train_dataset=data, **given).train(resume)
     return model.state_dict()
 
@@ -131,7 +136,9 @@ def test_trainer_follows_transformers_and_resumes(tmp_path, how):
 
 def test_trainer_resumes_bfloat16_exactly(tmp_path):
     unbroken = run_trainer(tmp_path, "class", dtype=torch.bfloat16, lr=1e-2)
-    assert_equal(run_trainer(tmp_path, "class", dtype=torch.bfloat16, resume=tmp_path / "checkpoint-3", lr=1e-2), unbroken)
+    assert_equal(
+        run_trainer(tmp_path, "class", dtype=torch.bfloat16, resume=tmp_path / "checkpoint-3", lr=1e-2), unbroken
+    )
 
 
 @pytest.mark.parametrize("how", ["instance", "class"])
