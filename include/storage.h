@@ -109,7 +109,8 @@ INLINE hvec to_bfloat16(vec x) {
     uvec bits = (uvec)x;
 #if LANES == 16
     __m512i in = (__m512i)bits;
-    __mmask16 odd = _mm512_test_epi32_mask(in, _mm512_set1_epi32(0x10000)), nan = _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q);
+    __mmask16 odd = _mm512_test_epi32_mask(in, _mm512_set1_epi32(0x10000));
+    __mmask16 nan = _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q);
     __m512i rounded = _mm512_mask_add_epi32((__m512i)(bits + 0x7fffu), odd, in, _mm512_set1_epi32(0x8000));
     return high_halves((uvec)_mm512_mask_or_epi32(rounded, nan, in, _mm512_set1_epi32(0x00400000)));
 #else

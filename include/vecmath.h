@@ -31,7 +31,7 @@ INLINE vec split_power(vec t, int shift, vec *fraction) {
     return (vec)((uvec)rounded << 23);
 }
 
-/* 2^t to 1 ulp. Without AVX-512 it is 0 below 2^-126.5 and infinite above 2^127.5. */
+/* 2^t to about 1 ulp. Without AVX-512 it is 0 below 2^-126.5 and infinite above 2^127.5. */
 INLINE vec vexp2(vec t) {
 #if LANES == 16
     vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
@@ -55,7 +55,8 @@ INLINE vec vlog2(vec x) {
     /* x = 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and ln m = 2 atanh s. */
     ivec exponent = (ivec)(bits - 0x3f3504f3u) >> 23;
     vec m = (vec)(bits - ((uvec)exponent << 23)), s = (m - 1.0f) / (m + 1.0f), z = s * s;
-    vec series = madd(z, madd(z, madd(z, madd(z, splat(1.0f / 9), splat(1.0f / 7)), splat(0.2f)), splat(1.0f / 3)), splat(1));
+    vec series = madd(z, madd(z, splat(1.0f / 9), splat(1.0f / 7)), splat(1.0f / 5));
+    series = madd(z, madd(z, series, splat(1.0f / 3)), splat(1));
     vec result = madd(s * (2 * LOG2_E), series, __builtin_convertvector(exponent - (subnormal & 23), vec));
     vec limit = where(x == 0, splat(-__builtin_inff()), where(x < 0, splat(__builtin_nanf("")), x));
     return where((x > 0) & (x < __builtin_inff()), result, limit);

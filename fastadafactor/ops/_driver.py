@@ -109,15 +109,17 @@ def _plan(kernel: Any, function: Callable[..., Any]) -> Any:
     return kernel.Plan(describe(function))
 
 
-def run(function: Callable[..., Any], *arguments: object) -> Any:
+def run(function: Callable[..., Any], *arguments: Any) -> Any:
     """`arguments` are those of `function` that have a role, in order."""
     plan = _plan(_native.elementwise, function)
     results = plan.run(arguments, cpu.thread_count())
     if results is None:
-        if (axes := _memory_order(describe(function), arguments)) is not None:
-            turned = (value.transpose(axes) if np.ndim(value) == len(axes) else value for value in arguments)
+        operation = describe(function)
+        if (axes := _memory_order(operation, arguments)) is not None:
+            pairs = zip(arguments, operation.parameters, strict=True)
+            turned = (value.transpose(axes) if each.role.kind == "input" else value for value, each in pairs)
             return run(function, *turned).transpose(np.argsort(axes))
-        results = plan.run(_checked(describe(function), arguments), cpu.thread_count(), True)
+        results = plan.run(_checked(operation, arguments), cpu.thread_count(), True)
     if results is None:
         raise RuntimeError(f"the arguments of {function.__name__} changed while they were being checked")
     return results

@@ -1,0 +1,46 @@
+# The traversal in which slot W has one value for each channel.
+
+cdef void run_long_channels(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef Py_ssize_t channel = start // job.width % job.channels, count = job.width - start % job.width
+    cdef vec value
+    frame.w_index_mask = 0
+    while start < stop:
+        value = splat((<float*>job.frame.source[W])[channel])
+        step_piece(job, frame, start, min(count, stop - start), W, <float*>&value)
+        start, count = start + count, job.width
+        channel = 0 if channel + 1 == job.channels else channel + 1
+
+
+cdef void spread_channels(const Job* job, float* values, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
+    """Slot W's value for each of `count` elements. Writes up to a vector more."""
+    cdef const float* w = <float*>job.frame.source[W]
+    cdef Py_ssize_t channel = start // job.width % job.channels, first = -(start % job.width), run, i
+    while first < count:
+        if job.width == 1:
+            run = min(job.channels - channel, count - first)
+            for i from 0 <= i < run by LANES:
+                store(values, F32, first + i, LANES, load(w, F32, channel + i, run - i))
+        else:
+            run = 1
+            for i from max(first, 0) <= i < min(first + job.width, count) by LANES:
+                store(values, F32, i, LANES, splat(w[channel]))
+        first += run * job.width
+        channel = 0 if channel + run == job.channels else channel + run
+
+
+cdef void run_short_channels(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """Spreads W over a piece of a sample, or over several small samples, and uses that wherever it recurs."""
+    cdef float[PIECE + CACHE_LINE] buffer
+    cdef float* values = buffer + -<uintptr_t>buffer % CACHE_LINE // sizeof(float)
+    cdef Py_ssize_t period = job.width * job.channels, first, count, recurrence
+    cdef Py_ssize_t head = to_next_line(&job.frame, OUT, start)
+    if head and stop - start > LONG_SPAN:
+        run_short_channels(job, frame, start, start + head)
+        start += head
+    period *= max(PIECE // period, 1)
+    frame.w_index_mask = -1
+    for first from start <= first < min(start + period, stop) by PIECE:
+        count = min(<Py_ssize_t>PIECE, start + period - first, stop - first)
+        spread_channels(job, values, first, count)
+        for recurrence from first <= recurrence < stop by period:
+            step_piece(job, frame, recurrence, min(count, stop - recurrence), W, values)

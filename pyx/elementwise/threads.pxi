@@ -1,0 +1,52 @@
+# Shares a job among threads. An element's result depends on its own operands alone, so no split changes it.
+from cython.parallel cimport parallel, threadid
+
+
+cdef extern from "cpu.h" nogil:
+    int team_size()
+
+cdef enum:
+    THREADED_WORK = 1 << 17  # elements of all operands; below it, waking the pool costs more than it saves
+    ROW_COST = 64  # what starting a row costs, in elements
+
+
+cdef Py_ssize_t boundary(const Job* job, int part, int parts) noexcept nogil:
+    """Where a thread's part starts: an element, or in an indexed traversal a row, which one thread then owns."""
+    if job.traversal < IN_TURN:
+        return job.size if part == parts else job.size // (parts * CACHE_LINE) * part * CACHE_LINE
+    if part == parts or job.traversal == ALL_ROWS:
+        return job.size // job.width * part // parts
+    return row_of(job, job.key_count * part // parts)
+
+
+cdef void run_part(const Job* job, int part, int parts) noexcept nogil:
+    cdef Py_ssize_t start = boundary(job, part, parts), stop = boundary(job, part + 1, parts)
+    cdef Frame frame = job.frame
+    if job.traversal == DENSE:
+        run_span(job, &frame, start, stop)
+    elif job.traversal == ROWS:
+        run_rows(job, &frame, start, stop)
+    elif job.traversal == CHANNELS and job.width >= LONG_SPAN:
+        run_long_channels(job, &frame, start, stop)
+    elif job.traversal == CHANNELS:
+        run_short_channels(job, &frame, start, stop)
+    else:
+        run_indexed(job, &frame, start, stop)
+    if job.streaming:
+        finish_streaming()
+
+
+cdef void run_job(const Job* job, int threads) noexcept nogil:
+    cdef Py_ssize_t work = job.size
+    if job.size == 0:
+        return
+    if job.traversal == IN_TURN or job.traversal == SUMMED:
+        work = job.key_count * (job.width + ROW_COST)
+    elif job.traversal == ROWS:
+        work += job.size // job.width * ROW_COST
+    if threads > 1 and work * job.operand_count >= THREADED_WORK:
+        # prange would add a second barrier, which costs as much as a small array's arithmetic.
+        with parallel(num_threads=threads):
+            run_part(job, threadid(), team_size())
+    elif work:
+        run_part(job, 0, 1)
