@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def relu(x: Input, *, out: Out = None) -> Array:
 
 def relu_mask(x: Array) -> Array:
     """The mask for `relu_grad_v2`: bit i % 32 of uint32 word i // 32 is set where flat element i of x is > 0."""
-    x = _checks.readable("x", x)
+    x = _input("x", x)
     mask = np.zeros(-(-x.size // MASK_BITS), np.uint32)
     _run_rows("relu_mask", x.size, x.size, {"x": (x, 0, 0), "mask": (mask, 0, 0)})
     return mask
@@ -31,7 +32,7 @@ def relu_mask(x: Array) -> Array:
 def relu_grad_v2(dy: Array, mask: Array, *, out: Array | None = None) -> Array:
     """dy where its bit in the mask from `relu_mask` is set, else 0."""
     read = {"dy": dy, "mask": mask}
-    dy, words = _checks.readable("dy", dy), np.ascontiguousarray(_checks.ndarray("mask", mask))
+    dy, words = _input("dy", dy), np.ascontiguousarray(_checks.ndarray("mask", mask))
     if words.dtype.kind != "u" or words.itemsize != 4:
         raise TypeError(f"'mask' must be uint32, as relu_mask makes it, but got {mask.dtype}")
     _checks.shape("mask", words.shape, [-(-dy.size // MASK_BITS)])
@@ -50,7 +51,7 @@ def relu6_grad(dy: Input, x: Input, *, out: Out = None) -> Array:
 def prelu(x: Array, w: Array | float, *, out: Array | None = None) -> Array:
     """x where x > 0, else w·x. `w` has one value, or one for each index of axis 1."""
     read = {"x": x, "w": w}
-    x, slopes = _checks.readable("x", x), _checks.readable("w", w).astype(np.float32, copy=False)
+    x, slopes = _input("x", x), _input("w", w).astype(np.float32, copy=False)
     channels = x.shape[1] if x.ndim > 1 else 1
     if slopes.size != 1:
         _checks.shape("w", slopes.shape, [channels])
@@ -99,7 +100,7 @@ def fast_gelu_grad(dy: Input, x: Input, *, out: Out = None) -> Array:
 def glu(x: Array, *, axis: int = -1, out: Array | None = None) -> Array:
     """a·σ(b), where a and b are the halves of x along `axis`."""
     read = {"x": x}
-    x = _checks.readable("x", x)
+    x = _input("x", x)
     shape, width = _halves(x.shape, axis)
     out = checked_out(out, shape, x.dtype, read)
     _run_rows("glu", out.size, width, {"x": (x, 0, 2 * width), "gate": (x, width, 2 * width), "out": (out, 0, width)})
@@ -109,7 +110,7 @@ def glu(x: Array, *, axis: int = -1, out: Array | None = None) -> Array:
 def glu_grad(dy: Array, x: Array, *, axis: int, out: Array | None = None) -> Array:
     """dy·s and dy·a·s·(1 − s) joined along `axis`, where a and b are the halves of x and s = σ(b)."""
     read = {"dy": dy, "x": x}
-    dy, x = _checks.readable("dy", dy), _checks.readable("x", x)
+    dy, x = _input("dy", dy), _input("x", x)
     shape, width = _halves(x.shape, axis)
     _checks.shape("dy", dy.shape, shape)
     out = checked_out(out, x.shape, x.dtype, read)
@@ -117,6 +118,10 @@ def glu_grad(dy: Array, x: Array, *, axis: int, out: Array | None = None) -> Arr
     halves = {"x": (x, *first), "gate": (x, *second), "out": (out, *first), "gate_out": (out, *second)}
     _run_rows("glu_grad", dy.size, width, {"dy": (dy, 0, width), **halves})
     return out
+
+
+def _input(name: str, value: Any) -> Array:
+    return value if _native.elementwise.is_clean(value) else _checks.readable(name, value)
 
 
 def _halves(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int]:

@@ -44,7 +44,7 @@ cdef Loop find_loop(str rule) except NULL:
     return <Loop>PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))
 
 
-cdef bint is_clean(value, bint subclass) noexcept:
+cpdef bint is_clean(value, bint subclass=False) noexcept:
     """Whether a loop can read this array as it is."""
     if not (cnp.PyArray_Check(value) if subclass else cnp.PyArray_CheckExact(value)):
         return False
