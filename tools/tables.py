@@ -12,6 +12,9 @@ class Table(NamedTuple):
     contenders: dict[str, Contender]  # ours first
     ratios: dict[str, list[str]]  # a column's title, and the peers whose best time it divides by ours
     cases: Sequence[Sequence[Any]]
+    floor: str | None = None  # a contender whose time ours is divided by
+    interpreters: dict[str, str] | None = None  # for contenders that need another Python
+    draw: Callable[[dict[str, dict[str, float]]], None] | None = None  # makes a chart of the times, by input
 
 
 def tensor(array: Any) -> Any:
@@ -30,11 +33,18 @@ def main(tables: dict[str, Table], label: Callable[..., str], page: str) -> None
         cases = [case for case in table.cases if re.search(options.only, f"{name}: {label(*case)}")]
         if not cases:
             continue
-        rows = []
-        for case, times in zip(cases, compare(table.contenders, cases, seconds=0.15), strict=True):
-            row = {"Input": label(*case)} | {title: duration(times.get(title)) for title in table.contenders}
+        results = compare(table.contenders, cases, 0.3, table.interpreters)
+        rows, measured = [], {label(*case): times for case, times in zip(cases, results, strict=True)}
+        for name_of_input, times in measured.items():
+            own = next(iter(times.values()))
+            row = {"Input": name_of_input} | {title: duration(times.get(title)) for title in table.contenders}
             for title, peers in table.ratios.items():
                 best = min(times[peer] for peer in peers if peer in times)
-                row[title] = f"{best / next(iter(times.values())):.2f}x"
+                row[title] = f"{best / own:.2f}x"
+            if table.floor:
+                row[f"Over {table.floor}"] = f"{own / times[table.floor]:.2f}x"
             rows.append(row)
-        publish(rows, name, page if options.write and len(cases) == len(table.cases) else None)
+        writes = options.write and len(cases) == len(table.cases)
+        publish(rows, name, page if writes else None)
+        if writes and table.draw:
+            table.draw(measured)
