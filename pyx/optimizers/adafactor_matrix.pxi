@@ -9,17 +9,20 @@ cdef inline float* partials_of(const Plan* plan, Py_ssize_t block) noexcept nogi
 
 
 cdef inline Rectangle panel_place(
-    const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count
+    const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count, bint flat
 ) noexcept nogil:
     cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns
     if plan.layout == WIDE:
         return Rectangle(slice * rows * columns + first, rows, count, columns)
-    if plan.layout == ROWS:
+    if not flat:
         return Rectangle((slice * rows + first) * columns, count, columns, columns)
     return Rectangle((slice * rows + first) * columns, 1, count * columns, 0)
 
 
-cdef Panel gradient_panel(const Plan* plan, Rectangle place, Py_ssize_t count, float* tile) noexcept nogil:
+cdef Panel gradient_panel(
+    const Plan* plan, Py_ssize_t slice, Py_ssize_t first, Py_ssize_t count, float* tile
+) noexcept nogil:
+    cdef Rectangle place = panel_place(plan, slice, first, count, plan.layout == NARROW)
     cdef const Job* job = plan.job
     cdef const Operand* grad = &job.operands[<int>GRAD]
     cdef char* data = element(grad.data, grad.dtype, place.start)
@@ -89,13 +92,11 @@ cdef void gather_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
     cdef Totals totals = Totals(0, 0, 0)
     cdef double old_rows = 0
     cdef Panel panel
-    cdef Rectangle place
     memset(partials, 0, 2 * plan.pitch * sizeof(float))
     for first from begin <= first < end by plan.panel_lines:
         count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
         own_sums = plan.own_sums + line if plan.own_sums else <float*>buffer
-        place = panel_place(plan, slice, first, count)
-        panel = gradient_panel(plan, place, count, <float*>tile)
+        panel = gradient_panel(plan, slice, first, count, <float*>tile)
         sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
         sums = weigh_panel(plan, line, count, own_sums, weights, False, 1)
         peak = vmax(peak, sums.peak)
@@ -105,7 +106,7 @@ cdef void gather_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
             FOLD_COLUMNS if plan.layout == ROWS else FOLD_ROWS, &panel, partials, partials + plan.pitch, <float*>weights
         )
         if plan.gathers_param:
-            totals.param_squares += weight_squares(plan, place)
+            totals.param_squares += weight_squares(plan, panel_place(plan, slice, first, count, plan.flat))
     if plan.layout == WIDE:
         old_rows = sum_state(&plan.shared.state, slice * job.rows, job.rows) if begin == 0 else 0
     plan.totals[block], plan.notes[block] = totals, BlockNotes(0, old_rows, max_lanes(peak), 0, False)
@@ -175,26 +176,20 @@ cdef void combine_slice(void* context, Py_ssize_t slice) noexcept nogil:
     )
 
 
-cdef void update_narrow(
+cdef void update_short_rows(
     const Plan* plan, Rectangle place, Py_ssize_t count, const vec* row_factors, const float* column_factors,
     Py_ssize_t block,
 ) noexcept nogil:
     cdef vec tile[TILE / LANES]
-    cdef float flat[TILE + 2 * LANES]
-    cdef Py_ssize_t columns = plan.job.columns, padded = round_up(count, LANES), i, j
-    cdef vec low = load(column_factors, F32, 0, columns), high = splat(0)
+    cdef vec flat[TILE / LANES + 1]
+    cdef Py_ssize_t columns = plan.job.columns, vectors = pieces(count, LANES), i, j
     if 3 * columns > LANES:
-        # A store for each row, which the next row's partly overwrites, is then cheaper than a transpose.
-        high = load(column_factors, F32, LANES, columns - LANES) if columns > LANES else high
-        for i in range(count):
-            store(flat, F32, i * columns, LANES, low * splat((<float*>row_factors)[i]))
-            if columns > LANES:
-                store(flat, F32, i * columns + LANES, LANES, high * splat((<float*>row_factors)[i]))
-    else:
+        multiply_factors(<float*>flat, <float*>row_factors, count, column_factors, columns)
+    else:  # a transpose is cheaper than a store for each row
         for j in range(columns):
-            for i in range(padded // LANES):
-                tile[j * (padded // LANES) + i] = row_factors[i] * splat(column_factors[j])
-        rows_to_lines(Lines(<char*>&flat[0], F32, padded, columns, <float*>tile, padded))
+            for i in range(vectors):
+                tile[j * vectors + i] = row_factors[i] * splat(column_factors[j])
+        rows_to_lines(Lines(<char*>&flat[0], F32, vectors * LANES, columns, <float*>tile, vectors * LANES))
     update_flat(plan, place, <float*>flat, block)
 
 
@@ -214,13 +209,13 @@ cdef void update_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
     for first from begin <= first < end by plan.panel_lines:
         count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
         own_sums = plan.own_sums + line if plan.own_sums else <float*>factors
-        place = panel_place(plan, slice, first, count)
+        place = panel_place(plan, slice, first, count, plan.flat)
         if not plan.own_sums:
-            panel = gradient_panel(plan, place, count, <float*>tile)
+            panel = gradient_panel(plan, slice, first, count, <float*>tile)
             sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
         weigh_panel(plan, line, count, own_sums, factors, True, scale)
-        if plan.layout == NARROW and job.columns > 1:
-            update_narrow(plan, place, count, factors, shared_factors, block)
+        if plan.flat and job.columns > 1:
+            update_short_rows(plan, place, count, factors, shared_factors, block)
         elif plan.layout == ROWS:
             update_panel(plan, place, <float*>factors, shared_factors, block)
         else:

@@ -55,6 +55,7 @@ cdef struct Plan:
     Averaging averaging
     # `lines` counts along the own axis, or slices in the layouts that have none.
     Py_ssize_t lines, panel_lines, block_lines, slice_blocks, blocks
+    bint flat  # rows so short that they are updated as one run, with a factor for each element
     Py_ssize_t scratch_floats
     Totals* totals  # for each block
     BlockNotes* notes  # for each block
@@ -91,10 +92,11 @@ cdef int choose_layout(const Job* job) noexcept nogil:
 
 cdef void cut_matrix(Plan* plan) noexcept nogil:
     cdef Py_ssize_t across = max(plan.shared.length, 1), lines = plan.own.length, block_lines
-    plan.lines, plan.pitch = lines, plan.shared.length
+    plan.lines, plan.pitch, plan.flat = lines, plan.shared.length, plan.layout == NARROW
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
-        plan.panel_lines = round_up(min(4096 // across, 256), 16) if across < 512 else clamp(65536 // across, 4, 8)
+        plan.panel_lines = clamp(TILE // across // 16 * 16, 16, 256) if across < 512 else clamp(65536 // across, 4, 8)
+        plan.flat = across < TILE // 16 and across % LANES
         # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
         block_lines = max(2 * BLOCK // across, clamp(lines // 16, 64, 256), lines * across // SCRATCH_BUDGET)
         block_lines = min(block_lines, 256 * plan.panel_lines)

@@ -23,6 +23,8 @@ cdef inline void factor_elements(
     Elements source, Py_ssize_t index, Py_ssize_t count, vec* factor_out, Squares* squares, bint applying
 ) noexcept nogil:
     cdef vec g = load(source.grad.data, source.grad.dtype, index, count) * splat(source.scale)
+    fetch(element(source.grad.data, source.grad.dtype, index) + STREAM_AHEAD, F32, 1)
+    fetch(element(source.own.state.data, source.own.state.dtype, index) + STREAM_AHEAD, F32, 1)
     cdef vec factor = advance(source.averaging, source.own, index, count, g * g, applying)
     if source.singles:
         # The one row is its own mean, so its factor is 1 unless the mean's floor binds.
@@ -56,7 +58,7 @@ cdef inline Squares element_factors(
 cdef inline void factor_slice(
     int dtype, const Plan* plan, Py_ssize_t slice, float* factors, bint applying
 ) noexcept nogil:
-    """Works in whole vectors that may run into the next row: a zero scale cancels that, or a later store covers it."""
+    """Loads whole vectors, which may run into the next row. A scale of 0 cancels those lanes."""
     cdef const char* grad = plan.job.operands[<int>GRAD].data
     cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns, start = slice * rows * columns, index, i, j
     cdef Py_ssize_t size = plan.job.size
@@ -83,10 +85,7 @@ cdef inline void factor_slice(
     total *= vrsqrt(total)
     for i in range(pieces(rows, LANES)):
         row_factors[i] *= total
-    for i in range(rows):
-        scale = splat((<float*>row_factors)[i])
-        for j from 0 <= j < columns by LANES:
-            store(factors, F32, i * columns + j, LANES, scale * column_factors[j // LANES])
+    multiply_factors(factors, <float*>row_factors, rows, <float*>column_factors, columns)
 
 
 cdef inline Squares slice_factors(
@@ -97,6 +96,7 @@ cdef inline Squares slice_factors(
     cdef Squares squares = Squares(splat(0), splat(0), splat(plan.unit))
     cdef vec g
     for i in range(count):
+        fetch(element(grad.data, grad.dtype, (first + count + i) * area), grad.dtype, area)
         if grad.dtype == F32:
             factor_slice(F32, plan, first + i, <float*>factors + i * area, applying)
         else:
@@ -156,6 +156,10 @@ cdef inline Lines slice_lines(
     return Lines(flat, operand.dtype, count, width, <float*>rows, plan.panel_lines)
 
 
+cdef inline void fetch_next_panel(Lines lines, Py_ssize_t group) noexcept nogil:
+    fetch(element(lines.flat, lines.dtype, (lines.count + group * LANES) * lines.width), lines.dtype, LANES * lines.width)
+
+
 cdef inline Squares tiny_factors(
     const Plan* plan, Py_ssize_t first, Py_ssize_t count, vec* factors, bint applying
 ) noexcept nogil:
@@ -172,6 +176,9 @@ cdef inline Squares tiny_factors(
     lines_to_rows(row_lines)
     lines_to_rows(column_lines)
     for group in range(pieces(count, LANES)):
+        fetch_next_panel(grad, group)
+        fetch_next_panel(row_lines, group)
+        fetch_next_panel(column_lines, group)
         slices = Slices(&elements[group], &state[group], &column_state[group], stride)
         if rows == columns == 3:  # the usual convolution is compiled with its loops unrolled
             factor_slices(plan, slices, 3, 3, &squares, applying)

@@ -146,3 +146,15 @@ cdef void update_panel(
 cdef inline void update_flat(const Plan* plan, Rectangle place, const float* factors, Py_ssize_t block) noexcept nogil:
     cdef float one = 1
     update_panel(plan, place, &one, factors, block)
+
+
+cdef inline void multiply_factors(
+    float* out, const float* row_factors, Py_ssize_t rows, const float* column_factors, Py_ssize_t columns
+) noexcept nogil:
+    """The outer product, flat. Whole vectors spill into the next row, where later stores cover them, and past the end."""
+    cdef Py_ssize_t i, j
+    cdef vec factors
+    for j from (columns - 1) // LANES * LANES >= j >= 0 by LANES:
+        factors = load(column_factors, F32, j, columns - j)
+        for i in range(rows):
+            store(out, F32, i * columns + j, LANES, factors * splat(row_factors[i]))

@@ -8,7 +8,7 @@ cdef struct Adam:
     float correction  # sqrt(1 - beta2^t) / (1 - beta1^t)
     float eps  # times sqrt(1 - beta2^t)
     float weight_decay, rate
-    Py_ssize_t size, grad_ahead
+    Py_ssize_t size
     Totals* totals  # for each block
 
 
@@ -52,7 +52,10 @@ cdef inline void adam_block_as(int dtype, Adam adam, Py_ssize_t block, bint appl
     while index < block_end:
         squares, end = AdamSquares(splat(0), splat(0), splat(0)), min(index + CHUNK, block_end)
         while index + LANES <= end:
-            prefetch_far(element(adam.grad.data, adam.grad.dtype, index) + adam.grad_ahead)
+            prefetch_far(element(adam.grad.data, adam.grad.dtype, index) + STREAM_AHEAD)
+            prefetch_far(element(adam.weights.data, adam.weights.dtype, index) + STREAM_AHEAD)
+            prefetch_far(element(adam.first.data, adam.first.dtype, index) + STREAM_AHEAD)
+            prefetch_far(element(adam.second.data, F32, index) + STREAM_AHEAD)
             adam_vector(adam, index, LANES, counter, &squares, applying)
             index, counter = index + LANES, next_counter(counter)
         if index < end:
@@ -96,7 +99,7 @@ cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
         weights, operands[<int>GRAD], operands[<int>EXP_AVG], operands[<int>EXP_AVG_SQ],
         operands[<int>MAX_EXP_AVG_SQ], job.grad_scale, settings.beta1, 1 - settings.beta1, settings.beta2,
         1 - settings.beta2, root / (1 - pow(settings.beta1, job.step)), settings.eps * root, settings.weight_decay, 0,
-        job.size, STREAM_AHEAD, <Totals*>scratch,
+        job.size, <Totals*>scratch,
     )
     if phases & GATHER and settings.algorithm == LAMB:
         for_blocks(measure_adam_block, &adam, blocks, threads, False)

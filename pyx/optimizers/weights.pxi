@@ -27,7 +27,7 @@ cdef inline vec move_weights(
         store_stochastic(weights.data, weights.dtype, index, count, new, counter)
     else:
         store(weights.data, weights.dtype, index, count, new)
-    return load(weights.data, weights.dtype, index, count)
+    return new if weights.dtype == F32 else load(weights.data, weights.dtype, index, count)
 
 
 cdef inline vec saturated(vec value, int dtype) noexcept nogil:
