@@ -15,7 +15,7 @@ PACKAGE = "fastadafactor._native"
 GENERATED = Path("build/generated")
 SHARED_UTILITY = "_cyutility"
 # These do no arithmetic on elements. Every other .pyx file is a kernel.
-BUILT_ONCE = {"batch", "cpu", SHARED_UTILITY}
+BUILT_ONCE = {"batch", "cpu", "recycling", SHARED_UTILITY}
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
@@ -51,7 +51,10 @@ def compiled(name: str, source: str, flags: list[str], depends: list[str]) -> Ex
         f"{PACKAGE}.{name}",
         [source],
         include_dirs=["include", numpy.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+            ("NPY_TARGET_VERSION", "NPY_1_25_API_VERSION"),
+        ],
         extra_compile_args=["-g0", *flags],
         depends=[*depends, *map(str, Path("include").glob("*.h"))],
     )

@@ -1,7 +1,8 @@
 """Fast CPU optimizer kernels for NumPy arrays and PyTorch tensors."""
 
-from . import ops
+from . import graph, ops
 from ._runtime import __version__, get_num_threads, info, set_num_threads
+from .graph import fuse
 from .kernel import FusedAdaFactor, FusedAdaFactorWithGlobalNorm
 from .optimizers import Adafactor, AdamW, Lamb
 
@@ -12,7 +13,9 @@ __all__ = [
     "FusedAdaFactorWithGlobalNorm",
     "Lamb",
     "__version__",
+    "fuse",
     "get_num_threads",
+    "graph",
     "info",
     "ops",
     "set_num_threads",

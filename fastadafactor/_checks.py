@@ -26,7 +26,7 @@ def ndarray(name: str, value: object) -> Array:
     """`value` itself, if it is an array whose every element counts."""
     if not isinstance(value, np.ndarray) or hasattr(value, "mask"):
         raise TypeError(f"'{name}' must be a NumPy array without a mask, but got {type(value).__name__}")
-    return value
+    return np.asanyarray(value)  # within fa.fuse, `value` may be a stand-in
 
 
 def readable(name: str, value: object) -> Array:

@@ -61,7 +61,7 @@ class Optimizer:
         self._states: list[dict[str, Any]] = []
         batch = Batch(len(named))
         for index, param in enumerate(self._params):
-            check.writable(self._slots[index].name, param, contiguous=False)
+            param = check.writable(self._slots[index].name, param, contiguous=False)
             shapes = self._rule.state_shapes(param.shape)
             self._states.append({"step": 0} | {key: np.zeros(shape, np.float32) for key, shape in shapes.items()})
             no_gradient = np.broadcast_to(np.float32(0), param.shape)

@@ -15,6 +15,7 @@ class Table(NamedTuple):
     floor: str | None = None  # a contender whose time ours is divided by
     interpreters: dict[str, str] | None = None  # for contenders that need another Python
     draw: Callable[[dict[str, dict[str, float]]], None] | None = None  # makes a chart of the times, by input
+    columns: dict[str, Callable[[str, dict[str, float]], str]] | None = None  # more, from an input and its times
 
 
 def tensor(array: Any) -> Any:
@@ -43,7 +44,7 @@ def main(tables: dict[str, Table], label: Callable[..., str], page: str) -> None
                 row[title] = f"{best / own:.2f}x"
             if table.floor:
                 row[f"Over {table.floor}"] = f"{own / times[table.floor]:.2f}x"
-            rows.append(row)
+            rows.append(row | {title: cell(name_of_input, times) for title, cell in (table.columns or {}).items()})
         writes = options.write and len(cases) == len(table.cases)
         publish(rows, name, page if writes else None)
         if writes and table.draw:

@@ -155,7 +155,7 @@ def _checked(operation: Operation, arguments: tuple[Any, ...]) -> tuple[object, 
         _checks.shape(name, clean[name].shape, shape)
     read = {name: given[name] for name, role in roles.items() if role.kind in ("input", "indices")}
     if clean.get("out") is not None:
-        checked_out(clean["out"], lead.shape, lead.dtype, read)
+        clean["out"] = checked_out(clean["out"], lead.shape, lead.dtype, read)
     _checks.disjoint({name: clean[name] for name, role in roles.items() if role.kind == "updated"}, read)
     return tuple(clean.values())
 
@@ -197,7 +197,7 @@ def checked_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], read: di
     """The array for an activation's result: a new one, or `out`, which may be exactly an input of its shape."""
     if out is None:
         return np.empty(shape, dtype)
-    _checks.writable("out", out)
+    out = _checks.writable("out", out)
     if out.dtype != dtype:
         raise TypeError(f"'out' must be {dtype}, but got {out.dtype}")
     _checks.shape("out", out.shape, shape)

@@ -46,7 +46,7 @@ def _reduce(x: Any, axis: Axis, keepdims: bool, dtype: DTypeLike | None, mean: b
     if not isinstance(x, np.ndarray) or not x.dtype.isnative:
         x = checks.readable("x", x)
     elif type(x) is not np.ndarray:
-        checks.ndarray("x", x)
+        x = checks.ndarray("x", x)
     if type(keepdims) is not bool:
         keepdims = checks.flag("keepdims", keepdims)
     mask = _axis_mask(axis, x.ndim)

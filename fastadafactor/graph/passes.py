@@ -1,0 +1,142 @@
+"""The rewrites: formulas become kernels, and 16-bit sums accumulate wide."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .executor import Program
+from .ir import INPUT, Graph, Op, Rewrite, array_type, without_dead_nodes
+from .matcher import Match, Matcher, required_ops
+from .operations import cast
+from .rules import RULES, Declined, Rule, require
+
+FLOAT32 = np.dtype(np.float32)
+LARGEST_SCALAR = 1e9
+WIDE_REDUCTIONS = {"sum": ops.reduce_sum, "mean": ops.reduce_mean}
+RAISED = "RaiseReductionPrecision"
+REQUIRED_OPS = {rule.name: required_ops(rule.roots[0]) for rule in RULES}
+
+
+class Fusion:
+    """A matched formula, called with the values of its operands. If the kernel declines them, NumPy runs it."""
+
+    def __init__(self, graph: Graph, rule: Rule, match: Match) -> None:
+        self.rule, self.match, self.kernel = rule, match, rule.prepare(graph, match)
+        self.covered = sorted(match.covered)
+        leaves = [*match.symbols.values(), *(pair[0] for pair in match.constants), *(pair[1] for pair in match.equal)]
+        self.operands = sorted(set(leaves))
+        require(all(graph.type(index).c_order for index in self.operands), "an array is transposed")
+        require(match.covered.isdisjoint(self.operands), "it takes one of its own steps as an operand")
+        self.scalars = [index for index in self.operands if graph.type(index).shape == ()]
+        self.results = [match.names[name] for name in rule.results.split()]
+        self.declined = ""  # why the last call ran on NumPy
+
+        alone = Rewrite(Graph(graph.nodes, tuple(self.results), ()))
+        for index in self.operands:
+            alone.moved[index] = alone.add(INPUT, (), graph.type(index))
+        for index in self.covered:
+            alone.copy(index, graph.nodes[index].op.pure)
+        self.as_written = Program(raise_reduction_precision(alone.finish()))
+
+    def __call__(self, *operands: Any) -> Any:
+        values = dict(zip(self.operands, operands, strict=True))
+        try:
+            self._check_scalars(values)
+            return self.kernel(**{name: values[index] for name, index in self.match.symbols.items()})
+        except Declined as reason:
+            self.declined = str(reason)
+        return self.as_written.run(list(operands))
+
+    def _check_scalars(self, values: dict[int, Any]) -> None:
+        for index in self.scalars:
+            values[index] = float(values[index])
+            if not abs(values[index]) <= LARGEST_SCALAR:
+                raise Declined(f"it has the scalar {values[index]}")
+        for index, constant in self.match.constants:
+            if not math.isclose(values[index], constant.value, rel_tol=constant.tolerance):
+                raise Declined(f"it has {values[index]:g} in place of {constant.value:g}")
+        for first, second in self.match.equal:
+            if values[first] != values[second]:
+                raise Declined(f"it has both {values[first]:g} and {values[second]:g} in place of one scalar")
+
+
+def find_fusions(graph: Graph) -> tuple[list[Fusion], list[str]]:
+    """The formulas that go to kernels, and why others do not. Two may share steps, but not a final result."""
+    matcher, present = Matcher(graph), {node.op.name for node in graph.nodes}
+    fusions, reasons = [], []
+    covered: set[int] = set()
+    roots: set[int] = set()
+    for rule in RULES:
+        # Backwards, so that a formula is found before the shorter ones inside it.
+        for index in reversed(range(len(graph.nodes))) if REQUIRED_OPS[rule.name] <= present else ():
+            for match in matcher.matches(rule.roots, index, Match()) if index not in covered else ():
+                if not (covered.isdisjoint(match.roots) and roots.isdisjoint(match.covered)):
+                    continue
+                try:
+                    fusions.append(Fusion(graph, rule, match))
+                except Declined as reason:
+                    reasons.append(str(reason))
+                    continue
+                covered |= match.covered
+                roots.update(match.roots)
+                break
+    return fusions, reasons
+
+
+def apply_fusions(graph: Graph, fusions: Iterable[Fusion]) -> Graph:
+    """Puts each kernel after its formula's last step. Only later nodes use its results, so no cycle can form."""
+    ending_at = {fusion.covered[-1]: fusion for fusion in fusions}
+    rewrite = Rewrite(graph)
+    for index in range(len(graph.nodes)):
+        rewrite.copy(index)
+        if fusion := ending_at.get(index):
+            operands = [rewrite.moved[operand] for operand in fusion.operands]
+            kernel = rewrite.add(Op(fusion.rule.name, fusion), operands, None)
+            for position, result in enumerate(fusion.results):
+                pick = Op("result", itemgetter(position), {"index": position})
+                rewrite.moved[result] = rewrite.add(pick, [kernel], graph.type(result))
+            # Steps that are also used elsewhere start from the kernel's results.
+            for step in fusion.covered:
+                if step not in fusion.results:
+                    rewrite.copy(step, graph.nodes[step].op.pure)
+    return without_dead_nodes(rewrite.finish())
+
+
+def fuse_patterns(graph: Graph) -> Graph:
+    """Replaces LAMB, Adam, LayerNorm and GELU formulas with their kernels."""
+    return apply_fusions(graph, find_fusions(graph)[0])
+
+
+def raise_reduction_precision(graph: Graph) -> Graph:
+    """Sums and means of 16-bit arrays give float32. A cast to float32 takes that; other users get it cast back."""
+    rewrite = Rewrite(graph)
+    wide: dict[int, int] = {}
+    for index, (op, operands, type) in enumerate(graph.nodes):
+        if op is cast(FLOAT32) and operands[0] in wide:
+            rewrite.moved[index] = wide[operands[0]]
+        elif type and op.name in WIDE_REDUCTIONS and _is_raised(graph.type(operands[0]).dtype, type.dtype):
+            options: dict[str, Any] = op.options | {"dtype": FLOAT32}
+            function = WIDE_REDUCTIONS[op.name]
+            raised = Op(function.__name__, partial(function, **options), options)
+            total = rewrite.add(raised, [rewrite.moved[operands[0]]], array_type(type.shape, FLOAT32, type.c_order))
+            wide[index] = total
+            rewrite.moved[index] = total if type.dtype == FLOAT32 else rewrite.add(cast(type.dtype), [total], type)
+        else:
+            rewrite.copy(index)
+    return without_dead_nodes(rewrite.finish())
+
+
+def _is_raised(source: np.dtype[Any], result: np.dtype[Any]) -> bool:
+    return source.itemsize == 2 and result in (source, FLOAT32)
+
+
+def fired_rules(graph: Graph) -> list[str]:
+    """The rules whose work a rewritten graph shows."""
+    raised = {function.__name__: RAISED for function in WIDE_REDUCTIONS.values()}
+    names = (op.name if isinstance(op.function, Fusion) else raised.get(op.name) for op, _, _ in graph.nodes)
+    return [name for name in dict.fromkeys(names) if name]
