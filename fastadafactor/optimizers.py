@@ -32,7 +32,7 @@ def float_array(name: str, value: Any) -> Array:
         array = np.asarray(value) if isinstance(value, (list, tuple, int, float, np.generic)) else value
     except ValueError as error:
         raise ValueError(f"'{name}' must be rectangular: {error}") from None
-    check.ndarray(name, array)
+    array = check.ndarray(name, array)
     from_python = not isinstance(value, (np.ndarray, np.generic))
     if array.dtype.kind not in ("fiu" if from_python else "f") and "float" not in array.dtype.name:
         raise TypeError(f"'{name}' must have a float dtype, but got {array.dtype}")

@@ -10,6 +10,7 @@ import tracemalloc
 import weakref
 from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastadafactor as fa
+from fastadafactor import _native
 
 from .formulas import adam, adam_in_place, assert_alike, check, gelu, lamb, layer, layer_norm, rules_in, state
 from .support import normal, unaligned
@@ -29,7 +31,8 @@ GLOBALS = {}
 
 def program(body, parameters="x, y", **names):
     space = {"np": np, "fa": fa, "copy": copy, "pickle": pickle, "deque": deque, "Pair": Pair, **names}
-    exec(f"def function({parameters}):\n " + body.replace("; ", "\n "), space)
+    # Without a call in it, a function is not traced.
+    exec(f"def function({parameters}):\n abs(0)\n " + body.replace("; ", "\n "), space)
     return space["function"]
 
 
@@ -94,6 +97,8 @@ BODIES = [
     "return np.linalg.norm(x * 2), np.linalg.qr(x)[1], np.apply_along_axis(np.sum, 0, x), np.maximum.reduce(x)",
     "return np.ones(x.shape)[x > 0], np.matrix(np.eye(len(x))) * x, x * np.ma.ones(x.shape), np.add.outer(x[0], y[0])",
     "return {'a': [x + 1, (y * 2, None)], 'b': Pair(x * 2, x.sum())}",
+    "a = x + 1; x.T[0] += 1; x.real *= 2; x.flat[1] = 3; np.fill_diagonal(y, 0); return a, x + y",
+    "s = x.sum(); r = np.zeros(3, 'f4'); r[0] = s; r += s; return r, s.astype(int), s[None], np.full(3, s), s // 1",
     # The library's own functions.
     "a = x + 1; fa.ops.assign_sub(x, y * 2); return a, x + 1, fa.ops.gelu(x), fa.ops.reduce_sum(x * 2, 0)",
     "a = y + 1; fa.ops.relu(x, out=y); fa.ops.glu(x); fa.ops.prelu(x, y[0]); return a, fa.ops.relu_mask(x)",
@@ -135,6 +140,7 @@ ROUTES = {
     "class": lambda array: (type("Holder", (), {"array": array})(), "route.array"),
     "helper": lambda array: (lambda: array, "route()"),
     "weak": lambda array: (weakref.ref(array), "route()"),
+    "context": lambda array: (variable := ContextVar("array"), variable.set(array) and "route.get()"),
     "memoryview": lambda array: (array.data, "np.asarray(route)"),
     "far": lambda array: ([array, *([] for _ in range(9999))], "route[0]"),
     "by name": lambda array: (array, "globals()['route']"),
@@ -152,6 +158,12 @@ def test_an_argument_that_is_also_reached_another_way(route, shape):
     assert_alike(fa.fuse(function)(x), (before * 2, np.full_like(x, 2), np.full_like(x, 6)))
 
 
+def test_an_argument_whose_buffer_is_written():
+    buffer = bytearray(np.ones(4, np.float32))
+    function = program("a = x * 2; buffer[:] = bytes(16); return a, x * 2", "x", buffer=buffer)
+    assert_alike(fa.fuse(function)(np.frombuffer(buffer, np.float32)), (np.full(4, 2, "f4"), np.zeros(4, "f4")))
+
+
 def test_changing_scalars_are_neither_baked_in_nor_planned_again():
     fused, fused_lamb = fa.fuse(adam), fa.fuse(lamb)
     for step in range(1, 30):
@@ -162,7 +174,7 @@ def test_changing_scalars_are_neither_baked_in_nor_planned_again():
 
 def test_closures_and_globals_may_change():
     scale, offset = 2.0, np.zeros(4, np.float32)
-    fused = fa.fuse(lambda x: x * scale + offset + GLOBALS["shift"])
+    fused = fa.fuse(lambda x: np.add(x * scale, offset) + GLOBALS["shift"])
     for scale in (2.0, 3.0, np.float64(4), normal(4)):
         GLOBALS["shift"], offset = float(offset[0]), offset + 1
         assert_alike(fused(normal(4)), normal(4) * scale + offset + GLOBALS["shift"])
@@ -211,14 +223,14 @@ def test_a_stand_in_that_cannot_be_replaced_acts_as_its_array():
         pass
 
     def keep(x):
-        Holder.kept = x + 1
+        Holder.kept = np.add(x, 1)
 
     x = normal(4)
     fa.fuse(keep)(x)
     expected = x + 1
     x[...] = 0
     assert_alike(Holder.kept * 2, expected * 2)
-    assert_alike(fa.fuse(lambda a: a + Holder.kept)(Holder.kept), expected * 2)
+    assert_alike(fa.fuse(lambda a: np.add(a, Holder.kept))(Holder.kept), expected * 2)
 
 
 def test_updates_before_an_exception_land():
@@ -314,7 +326,7 @@ def test_tuples_keywords_methods_and_pickles():
 
 @fa.fuse
 def double(x):
-    return x * 2
+    return np.add(x, x)
 
 
 def test_nested_calls():
@@ -332,6 +344,24 @@ def test_nested_calls():
         return fa.fuse(update)(np.asarray(a)), a * 2
 
     check(outer, two)
+
+
+def test_bare_arithmetic_is_not_traced():
+    fused = fa.fuse(lambda x, y: 2 * x + y)
+    assert_alike(fused(*two()), 2 * two()[0] + two()[1])
+    assert fused.cache_info().misses == 0
+
+
+def test_freed_results_are_reused_until_the_cache_is_cleared():
+    fused, x = fa.fuse(gelu), normal(100_000)
+    fused.cache_clear()
+    kept, address = fused(x), fused(x + 1).ctypes.data
+    again = fused(x)
+    assert again.ctypes.data == address != kept.ctypes.data
+    assert_alike(kept, gelu(x))
+    again.resize(200_000, refcheck=False)
+    del again
+    assert (_native.recycling.release(), _native.recycling.release()) == (800_000, 0)
 
 
 def test_generators_run_as_they_are():

@@ -49,6 +49,15 @@ def sgd(xp: Any, g: Any, m: Any, v: Any, p: Any) -> Any:
     return p - LR * m, m
 
 
+def rms_prop(xp: Any, g: Any, m: Any, v: Any, p: Any) -> Any:
+    v = B2 * v + (1 - B2) * g * g
+    return p - LR * g / (xp.sqrt(v) + EPS), v
+
+
+def softplus(xp: Any, x: Any) -> Any:
+    return xp.log1p(xp.exp(x))
+
+
 def chain(xp: Any, x: Any) -> Any:
     for _ in range(50):
         x = 0.5 * x + 1
@@ -63,6 +72,8 @@ FUNCTIONS = {
     "LayerNorm": (layer_norm, 8),
     "GELU": (gelu, 9),
     "SGD, no rule": (sgd, 4),
+    "RMSProp, no rule": (rms_prop, 9),
+    "Softplus, no rule": (softplus, 2),
     "Chain, no rule": (chain, 100),
 }
 
@@ -71,7 +82,7 @@ def arrays(name: str, shape: list[int]) -> list[Any]:
     g, m, v, p = (np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in range(4))
     if name == "LayerNorm":
         return [g, m[0].copy(), p[0].copy()]
-    return [g] if name in ("GELU", "Chain, no rule") else [g, m, v * v, p]
+    return [g] if name in ("GELU", "Softplus, no rule", "Chain, no rule") else [g, m, v * v, p]
 
 
 def ours(name: str, shape: list[int]) -> Call:

@@ -14,7 +14,7 @@ from .executor import Program, execute
 from .ir import Graph, Node, without_dead_nodes
 from .lazy import Traced
 from .passes import apply_fusions, find_fusions, fired_rules, fuse_patterns, raise_reduction_precision
-from .reach import why_untraceable
+from .reach import is_bare_arithmetic, why_untraceable
 from .tracer import Record, Tracer
 
 Arguments = ParamSpec("Arguments")
@@ -38,6 +38,7 @@ class Fused(Generic[Arguments, Result]):
             raise TypeError(f"'function' must be callable, but got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._worth_tracing = not is_bare_arithmetic(function)
         self._plans: dict[tuple[tuple[Record, ...], tuple[int, ...]], Program] = {}
         self._hits = self._misses = 0
         self._lock = threading.Lock()
@@ -51,7 +52,7 @@ class Fused(Generic[Arguments, Result]):
         return why_untraceable(self._function)
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not self._obstacle:
+        if self._worth_tracing and not self._obstacle:
             call = Call(Tracer(self._evaluate), self._function, args, kwargs)
             if not call.nested:  # otherwise the caller's trace takes in this function too
                 return call.run()

@@ -99,7 +99,7 @@ class Traced:
         given = (each if type(each) in (list, tuple) else [each] for each in (*args, *kwargs.values()))
         if not any(item is self for items in given for item in items):
             # This stand-in lies where it will not be replaced, so calling the function would come straight back here.
-            return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+            return getattr(function, "__wrapped__", function)(*args, **kwargs)
         return self._tracer.on_numpy(function.__name__, function, *args, **kwargs)
 
 
@@ -113,6 +113,7 @@ class TracedArray(Traced):
     """Stands in for a NumPy array."""
 
     __slots__ = ()
+    __array_priority__ = 0.0
     __hash__ = None  # type: ignore[assignment]
 
     def __len__(self) -> int:

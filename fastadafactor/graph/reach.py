@@ -1,11 +1,14 @@
 """What a function can get at besides its traced arguments: its globals, its closure, and all that they hold."""
 
+import array
 import dis
 import gc
+import mmap
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import islice, pairwise
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -24,6 +27,8 @@ DISCERNING_NAMES = ("as_tensor", "from_numpy", "frombuffer", "permuted", "shuffl
 DRAWS = frozenset(["random", "standard_exponential", "standard_gamma", "standard_normal"])
 
 INERT = frozenset([type(None), type(...), bool, int, float, complex, str, bytes, slice, range, np.ufunc])
+# What may be an array's memory, or hold an array without telling the garbage collector.
+OPAQUE = (array.array, bytearray, mmap.mmap, ContextVar, np.broadcast, np.nditer, np.void, *weakref.ProxyTypes)
 UNKNOWN = object()
 MOST_ITEMS = 4096
 
@@ -91,7 +96,7 @@ def _held_by(value: Any) -> Iterable[Any]:
         return [UNKNOWN] if value.dtype.hasobject else gc.get_referents(value)
     if hasattr(kind, "_reaches"):
         return value._reaches()
-    if hasattr(kind, "__array__") or kind in (np.nditer, np.broadcast, np.void, *weakref.ProxyTypes):
+    if hasattr(kind, "__array__") or hasattr(kind, "from_buffer") or issubclass(kind, OPAQUE):  # tensors, ctypes
         return [UNKNOWN]
     return [value()] if issubclass(kind, weakref.ref) else gc.get_referents(value)
 
@@ -194,3 +199,11 @@ def _discerning(code: CodeType) -> Iterator[str]:
                 yield step.argval
             elif step.opname == "IS_OP" and before.opname != "LOAD_CONST":
                 yield "is"
+
+
+def is_bare_arithmetic(function: Any) -> bool:
+    """Whether the function has neither a call nor a power. Every rule needs one, so tracing it would gain nothing."""
+    if type(function) is not FunctionType:
+        return False
+    steps = dis.get_instructions(function.__code__)
+    return not any(step.opname.startswith("CALL") or step.argrepr in ("**", "**=") for step in steps)

@@ -365,4 +365,4 @@ def _same_bits(array: Any, copy: Any) -> bool:
 def _leaves_dtype(scalar: Any, operands: Sequence[Any]) -> bool:
     """Under NumPy 1, whether a scalar's value fits the dtype of the arrays beside it."""
     arrays = [operand for operand in operands if type(operand) is TracedArray]
-    return bool(arrays) and all(np.result_type(array.dtype, scalar) == array.dtype for array in arrays)
+    return bool(arrays) and all((np.ones(1, array.dtype) * scalar).dtype == array.dtype for array in arrays)
