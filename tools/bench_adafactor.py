@@ -19,7 +19,16 @@ PEERS = {"torch.compile": peers.torch_compile, "optax": peers.optax, **EAGER}
 MODELS = [(name, dtype) for name in ("T5-small", "4096x4096") for dtype in ("float32", "bfloat16", "float16")]
 SHAPES = ["512x512", "64x64", "4194304", "512x512x3x3", "LoRA", "GPT-2", "ResNet-18"]
 ODD_SHAPES = ["1000x1001", "77x3001", "1000000x5", "5x1000000", "1000000x1", "100000x17", "100000x40", "100x50000"]
-BATCHES = ["64x128x128", "4096x16x16", "3000x20x20", "512x512x3", "2048x128x3", "96x3x7x7", "256x128x5x5", "512x512x1x1"]
+BATCHES = [
+    "64x128x128",
+    "4096x16x16",
+    "3000x20x20",
+    "512x512x3",
+    "2048x128x3",
+    "96x3x7x7",
+    "256x128x5x5",
+    "512x512x1x1",
+]
 VARIANTS = ["momentum", "max_grad_norm", "float64 gradients", "transposed gradients", "transposed weights"]
 
 

@@ -29,7 +29,11 @@ def peer(kind: str, workload: str, dtype: str) -> Step:
     return pytorch_optimizer.Lamb(tensors(workload, dtype), lr=LR).step
 
 
-CASES = [("T5-small", "float32"), ("T5-small", "bfloat16"), *((name, "float32") for name in ("LoRA", "1000x1001", "64x64"))]
+CASES = [
+    ("T5-small", "float32"),
+    ("T5-small", "bfloat16"),
+    *((name, "float32") for name in ("LoRA", "1000x1001", "64x64")),
+]
 TABLES = {
     kind: Table(
         {"fastadafactor.torch": ours, "NumPy class": ours_in_numpy, name: peer},

@@ -24,7 +24,9 @@ def rank_step(rank: int, store: str, kind: str, workload: str, dtype: str) -> St
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     mesh, params = init_device_mesh("cpu", (2,), mesh_dim_names=(store,)), []
     for whole in tensors(workload, dtype):
-        values, grad = (distribute_tensor(part, mesh, [Shard(0)], src_data_rank=None) for part in (whole.data, whole.grad))
+        values, grad = (
+            distribute_tensor(part, mesh, [Shard(0)], src_data_rank=None) for part in (whole.data, whole.grad)
+        )
         params.append(torch.nn.Parameter(values))
         params[-1].grad = grad
     return getattr(fastadafactor.torch, kind)(params, lr=LR).step

@@ -53,7 +53,11 @@ cdef Rates rates_for(const Job* job, double param_squares) noexcept nogil:
 cdef void second_pass(Plan* plan, Rates rates, int threads) noexcept nogil:
     plan.weights = weights_of(plan.job, rates.decay)
     plan.rate = rates.update
-    for_blocks(update_matrix_block if plan.layout >= ROWS else update_small_block, plan, plan.blocks, threads, True)
+    # Backwards only if it may outgrow the cache, since turning back at each block upsets the prefetchers.
+    for_blocks(
+        update_matrix_block if plan.layout >= ROWS else update_small_block, plan, plan.blocks, threads,
+        plan.job.size > 32 * BLOCK * threads,
+    )
     if plan.sums_new:
         remember_weights(plan)
 

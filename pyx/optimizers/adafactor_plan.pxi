@@ -95,10 +95,11 @@ cdef void cut_matrix(Plan* plan) noexcept nogil:
     plan.lines, plan.pitch, plan.flat = lines, plan.shared.length, plan.layout == NARROW
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
-        plan.panel_lines = clamp(TILE // across // 16 * 16, 16, 256) if across < 512 else clamp(65536 // across, 4, 8)
+        plan.panel_lines = max(min(TILE // across, 256) // 16 * 16, clamp(65536 // across, 4, 16))
         plan.flat = across < TILE // 16 and across % LANES
         # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
-        block_lines = max(2 * BLOCK // across, clamp(lines // 16, 64, 256), lines * across // SCRATCH_BUDGET)
+        block_lines = max(min(4 * BLOCK // across, lines // 2), BLOCK // across, clamp(lines // 16, 64, 256))
+        block_lines = max(block_lines, lines * across // SCRATCH_BUDGET)
         block_lines = min(block_lines, 256 * plan.panel_lines)
     else:
         plan.panel_lines = clamp(round_up(BLOCK // across, 64), 256, PANEL_LINES)

@@ -79,7 +79,7 @@ cdef inline WeightSquares update_as(int dtype, Updater updater, Rectangle place)
 
 cdef inline Updater updater_for(const Plan* plan, Rectangle place, bint writes) noexcept nogil:
     cdef const Job* job = plan.job
-    cdef Py_ssize_t ahead = place.width if plan.layout == WIDE else STREAM_AHEAD >> (1 + (plan.weights.dtype == F32))
+    cdef Py_ssize_t ahead = place.width if plan.layout == WIDE else STREAM_AHEAD // 2
     return Updater(
         plan.weights, job.operands[<int>GRAD], job.operands[<int>EXP_AVG], NULL, NULL, plan.rate, job.settings.beta1,
         1 - job.settings.beta1, writes, plan.sums_old or not writes, plan.sums_new, ahead,

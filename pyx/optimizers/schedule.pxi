@@ -20,7 +20,7 @@ cdef int share_out(Job* jobs, Py_ssize_t count, int threads) noexcept nogil:
         job = &jobs[index]
         bytes = job.size * (2 * item_size(job.operands[<int>PARAM].dtype) + 8 * (job.settings.algorithm == LAMB))
         job.split = threads > 1 and job.size >= BLOCK and (
-            job.size * 2 * threads > total or (bytes * threads > CACHE_BYTES and job.size >= 2 * BLOCK * threads)
+            job.size * 2 * threads > total or (bytes * threads > CACHE_BYTES and job.size >= 4 * BLOCK * threads)
         )
         left += 0 if job.split else job.size + JOB_OVERHEAD
     for index in range(count):

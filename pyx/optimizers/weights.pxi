@@ -16,7 +16,7 @@ cdef inline Weights weights_of(const Job* job, double decay) noexcept nogil:
 cdef inline vec move_weights(
     Weights weights, Py_ssize_t index, Py_ssize_t count, vec old, vec direction, vec rate, uvec counter
 ) noexcept nogil:
-    """Returns the new weights as they were stored."""
+    """Returns the new weights: as they were stored, unless that was to the nearest 16-bit value."""
     cdef vec new
     if weights.decays:
         # Not old * (1 - decay): that factor would keep few of a small decay's digits.
@@ -24,10 +24,9 @@ cdef inline vec move_weights(
     else:
         new = madd(direction, -rate, old)
     if weights.stochastic:
-        store_stochastic(weights.data, weights.dtype, index, count, new, counter)
-    else:
-        store(weights.data, weights.dtype, index, count, new)
-    return new if weights.dtype == F32 else load(weights.data, weights.dtype, index, count)
+        return store_stochastic(weights.data, weights.dtype, index, count, new, counter)
+    store(weights.data, weights.dtype, index, count, new)
+    return new
 
 
 cdef inline vec saturated(vec value, int dtype) noexcept nogil:
