@@ -15,7 +15,8 @@ PACKAGE = "fastadafactor._native"
 GENERATED = Path("build/generated")
 SHARED_UTILITY = "_cyutility"
 # These do no arithmetic on elements. Every other .pyx file is a kernel.
-BUILT_ONCE = {"batch", "cpu", "recycling", SHARED_UTILITY}
+WITHOUT_OPENMP = {"batch", "cpu", "recycling", SHARED_UTILITY}  # loaded at import
+BUILT_ONCE = {*WITHOUT_OPENMP, "pool"}
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
@@ -79,8 +80,9 @@ class BuildKernels(build_ext):
         self.parallel = self.parallel or os.cpu_count()
         if os.environ.get("FASTADAFACTOR_OPENMP") != "0" and self.has_openmp():
             for extension in self.extensions:
-                extension.extra_compile_args.append("-fopenmp")
-                extension.extra_link_args.append("-fopenmp")
+                if extension.name.rpartition(".")[2] not in WITHOUT_OPENMP:
+                    extension.extra_compile_args.append("-fopenmp")
+                    extension.extra_link_args.append("-fopenmp")
         super().build_extensions()
 
     def has_openmp(self) -> bool:

@@ -8,7 +8,6 @@ import time
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
-import torch
 import transformers
 from tqdm import tqdm
 

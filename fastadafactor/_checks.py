@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _native
+
 Array = NDArray[Any]
 
 STORAGE = ("float32", "float16", "bfloat16")
@@ -40,6 +42,8 @@ def readable(name: str, value: object) -> Array:
     array = ndarray(name, np.asarray(value) if isinstance(value, np.generic) else value)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
     storage_dtype(name, dtype)
+    if array.size and array.dtype.isnative and not array.flags.c_contiguous:
+        return _native.layout.contiguous(array, _native.cpu.thread_count())
     return np.require(array, dtype, ["C", "A", "E"])
 
 

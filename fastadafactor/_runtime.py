@@ -23,7 +23,8 @@ def get_num_threads() -> int:
 
 def set_num_threads(n: int | None) -> None:
     """Use `n` threads from now on. `None` returns to the default, which follows torch and threadpoolctl."""
-    cpu.choose_threads(0 if n is None else integer("n", n, 1, MAX_THREADS))
+    count = 0 if n is None else integer("n", n, 1, MAX_THREADS)
+    cpu.choose_threads(count if _native.pool.OPENMP else 0)
 
 
 def info() -> dict[str, Any]:
@@ -33,7 +34,7 @@ def info() -> dict[str, Any]:
         "isa": _native.isa,
         "available_isas": list(_native.available_isas),
         "threads": get_num_threads(),
-        "openmp": cpu.OPENMP,
+        "openmp": _native.pool.OPENMP,
     }
 
 
@@ -56,4 +57,4 @@ def cgroup_cpu_limit(membership: Path = Path("/proc/self/cgroup"), root: Path = 
 
 if not os.environ.get("OMP_NUM_THREADS"):
     cpu.limit_default_threads(cgroup_cpu_limit())
-os.register_at_fork(before=cpu.before_fork)
+os.register_at_fork(before=lambda: _native.pool.stop())

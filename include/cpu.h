@@ -1,4 +1,4 @@
-/* What the CPU offers, and the few OpenMP calls that must also exist in a build without it. */
+/* What the CPU offers. */
 #ifndef FASTADAFACTOR_CPU_H
 #define FASTADAFACTOR_CPU_H
 
@@ -20,25 +20,5 @@ static inline int has_avx512(void) {
 static inline int has_avx2(void) { return 0; }
 static inline int has_avx512(void) { return 0; }
 #endif
-
-#ifdef _OPENMP
-#include <omp.h>
-#define HAS_OPENMP 1
-static inline int pool_size(void) { return omp_get_max_threads(); }
-static inline int team_size(void) { return omp_get_num_threads(); }
-static inline int processor_count(void) { return omp_get_num_procs(); }
-#else
-#define HAS_OPENMP 0
-static inline int pool_size(void) { return 1; }
-static inline int team_size(void) { return 1; }
-static inline int processor_count(void) { return 1; }
-#endif
-
-/* libgomp's workers do not survive a fork, and the child waits for them for ever. LLVM's runtime handles forks itself. */
-static inline void stop_pool(void) {
-#if defined(_OPENMP) && !defined(KMP_VERSION_MAJOR)
-    omp_pause_resource_all(omp_pause_soft);
-#endif
-}
 
 #endif

@@ -24,8 +24,8 @@ INLINE square_row zip_high(square_row a, square_row b, int size) {
 }
 #endif
 
-/* Row i of the source starts `offset` bytes after from[i]. Each round interleaves the upper rows with the lower. */
-INLINE void transpose_square(char *to, ptrdiff_t to_stride, const char **from, ptrdiff_t offset, int size) {
+/* Row i starts `offset` bytes after from[i]. Each round interleaves the upper rows with the lower. */
+INLINE void transpose_square(char **to, ptrdiff_t to_offset, char **from, ptrdiff_t offset, int size) {
     const int side = SQUARE_BYTES / size;
     square_row rows[8], zipped[8];
     for (int i = 0; i < side; i++) memcpy(&rows[i], from[i] + offset, SQUARE_BYTES);
@@ -36,7 +36,7 @@ INLINE void transpose_square(char *to, ptrdiff_t to_stride, const char **from, p
         }
         for (int i = 0; i < side; i++) rows[i] = zipped[i];
     }
-    for (int i = 0; i < side; i++) memcpy(to + i * to_stride, &rows[i], SQUARE_BYTES);
+    for (int i = 0; i < side; i++) memcpy(to[i] + to_offset, &rows[i], SQUARE_BYTES);
 }
 
 #endif

@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 from arrays cimport dtype_tag
+from axes cimport MAX_AXES, Axes, append_axis, clear_axes
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
 from job cimport (
@@ -21,9 +22,6 @@ OPERAND_NAMES = ("param", "grad", "exp_avg", "exp_avg_sq", "exp_avg_sq_row", "ex
 PHASE_NORM, PHASE_GATHER, PHASE_COMBINE, PHASE_APPLY, PHASE_CORRECT = NORM, GATHER, COMBINE, APPLY, CORRECT
 
 cdef tuple operand_names = OPERAND_NAMES
-
-cdef enum:
-    MAX_RANK = 64
 
 include "batch/views.pxi"
 include "batch/overlap.pxi"

@@ -1,18 +1,14 @@
-"""CPU features and the thread count. Built once, with baseline flags."""
+"""CPU features and the thread count. It does not link OpenMP, so importing the package leaves that to `pool`."""
+
+from importlib import import_module
+
 
 cdef extern from "cpu.h" nogil:
-    bint HAS_OPENMP
     bint has_avx2()
     bint has_avx512()
-    int pool_size()
-    int processor_count()
-    void stop_pool()
 
-OPENMP = HAS_OPENMP
-
-cdef int processors = processor_count()
-cdef int default_threads = processors
-cdef int chosen_threads = 0
+cdef object pool_size = None
+cdef int processors = 0, default_limit = 0, chosen_threads = 0
 
 
 def supported_isas():
@@ -20,21 +16,22 @@ def supported_isas():
 
 
 def limit_default_threads(int limit):
-    global default_threads
-    default_threads = min(processors, limit)
+    global default_limit
+    default_limit = limit
 
 
 def choose_threads(int count):
     global chosen_threads
-    chosen_threads = count if HAS_OPENMP else 0
+    chosen_threads = count
 
 
 def thread_count():
+    global pool_size, processors
     if chosen_threads:
         return chosen_threads
+    if pool_size is None:
+        pool = import_module("fastadafactor._native").pool
+        processors, pool_size = pool.PROCESSORS, pool.size
+    cdef int size = pool_size()
     # Any other size was asked for, through torch or threadpoolctl.
-    return default_threads if pool_size() == processors else pool_size()
-
-
-def before_fork():
-    stop_pool()
+    return default_limit if size == processors and 0 < default_limit < size else size

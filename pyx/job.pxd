@@ -1,6 +1,7 @@
 # One parameter's share of an optimizer step: what batch.pyx describes and optimizers.pyx carries out.
+from axes cimport Axes
 from libc.math cimport sqrt
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 
 cdef enum:
@@ -36,8 +37,7 @@ cdef struct Settings:
 cdef struct Operand:
     char* data  # NULL when unused
     int dtype
-    int rank  # 0 when C-contiguous
-    const int64_t* axes  # `rank` pairs of length and stride in bytes
+    const Axes* axes  # NULL when C-contiguous
     Py_ssize_t size
 
 

@@ -9,7 +9,7 @@ from libc.float cimport FLT_MAX
 from libc.math cimport INFINITY, sqrt, sqrtf
 from libc.string cimport memcpy, memset
 from new_arrays cimport new_array
-from stream cimport finish_streams, stream
+from output cimport finish_streaming, store_output
 from vec cimport LANES, element, first_lanes, load, madd, prefetch, splat, store, sum_lanes, vec
 
 include "tasks.pxi"
@@ -69,7 +69,7 @@ cdef inline Range whole_lines(const char* out, int dtype, Span span) noexcept no
 
 cdef inline void write(char* out, int dtype, Py_ssize_t index, Py_ssize_t count, vec x, bint streams) noexcept nogil:
     if streams:
-        stream(out, dtype, index, x)
+        store_output(element(out, dtype, index), dtype, x, False, True)
     else:
         store(out, dtype, index, count, x)
 

@@ -1,6 +1,6 @@
 """The Adafactor, AdamW and LAMB steps, over a table of jobs that batch.pyx has filled."""
 
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport threadid
 from dtype cimport BF16, F16, F32, F64, item_size
 from formulas cimport moving_average
 from job cimport (
@@ -10,23 +10,23 @@ from job cimport (
 )
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport fabs, pow, sqrt
-from libc.stdint cimport int64_t, uint32_t
-from libc.stdlib cimport llabs
-from libc.string cimport memcpy, memset
+from libc.stdint cimport uint32_t
+from libc.string cimport memset
 from rounding cimport next_counter, noise_counter, store_stochastic, uvec
 from transpose cimport sum_each, transpose
 from vec cimport (
-    LANES, element, first_lanes, largest_finite, less, load, madd, max_lanes, prefetch_far, splat, store,
+    LANES, element, first_lanes, largest_finite, less, load, madd, max_lanes, splat, store,
     sum_lanes, vec, vmax, vmin, vrsqrt, vsqrt, where,
 )
 
 from numpy import empty, float32
 
+include "tasks.pxi"
+include "strided.pxi"
 include "optimizers/blocks.pxi"
 include "optimizers/squares.pxi"
 include "optimizers/norm.pxi"
 include "optimizers/lines.pxi"
-include "optimizers/staging.pxi"
 include "optimizers/weights.pxi"
 include "optimizers/adafactor_plan.pxi"
 include "optimizers/adafactor_update.pxi"

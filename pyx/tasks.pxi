@@ -16,14 +16,21 @@ cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
 
 
 cdef inline int threads_worth_using(int threads, Py_ssize_t elements, Py_ssize_t least_each) noexcept nogil:
-    return max(1, min(threads, elements // least_each))
+    """All or one: libgomp ends the threads that a smaller team leaves out, and must then start them again."""
+    return threads if elements >= 2 * least_each else 1
 
 
-cdef void run_tasks(Task task, const void* job, Py_ssize_t count, int threads) noexcept nogil:
+cdef void run_range(Task task, const void* job, Py_ssize_t start, Py_ssize_t stop, bint backwards) noexcept nogil:
     cdef Py_ssize_t index
-    if threads == 1 or count == 1:
-        for index in range(count):
-            task(job, index)
-    else:
-        for index in prange(count, num_threads=threads, schedule="static"):
-            task(job, index)
+    for index in range(start, stop):
+        task(job, start + stop - 1 - index if backwards else index)
+
+
+cdef void run_tasks(Task task, const void* job, Py_ssize_t count, int threads, bint backwards=False) noexcept nogil:
+    """Each thread gets the same tasks in every pass. Going backwards, it starts with those still in its cache."""
+    cdef int part
+    if threads == 1 or count <= 1:
+        run_range(task, job, 0, count, backwards)
+        return
+    for part in prange(threads, num_threads=threads, schedule="static"):
+        run_range(task, job, ceil_div(count * part, threads), ceil_div(count * (part + 1), threads), backwards)

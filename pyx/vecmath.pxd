@@ -16,7 +16,3 @@ cdef extern from "vecmath.h" nogil:
 cdef extern from "bitmask.h" nogil:
     ivec load_bits(const void* base, Py_ssize_t index)
     void store_bits(void* base, Py_ssize_t index, ivec mask)
-
-cdef extern from "output.h" nogil:
-    void store_output(void* to, int dtype, vec x, bint exact, bint streaming)
-    void finish_streaming()

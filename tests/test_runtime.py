@@ -87,6 +87,23 @@ def test_cgroup_quotas(tmp_path, membership, files, limit):
     assert cgroup_cpu_limit(tmp_path / "cgroup", tmp_path) == limit
 
 
+@needs_openmp
+def test_openmp_loads_on_first_use_with_short_spins():
+    pytest.importorskip("threadpoolctl")
+    code = """
+        import os, sys, threadpoolctl, fastadafactor as fa
+        print([pool["prefix"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "openmp"])
+        before = dict(os.environ)
+        fa.info()
+        assert os.environ == before
+    """
+    result = run_python(code, OMP_DISPLAY_ENV="verbose")
+    assert result.stdout == "[]\n"
+    if "GOMP_SPINCOUNT" in result.stderr:  # LLVM's runtime has no such setting
+        assert "GOMP_SPINCOUNT = '1000'" in result.stderr
+        assert "GOMP_SPINCOUNT = '7'" in run_python(code, OMP_DISPLAY_ENV="verbose", GOMP_SPINCOUNT="7").stderr
+
+
 def test_a_forked_child_can_step():
     run_python("""
         import os, signal, numpy as np, fastadafactor as fa
@@ -146,7 +163,7 @@ def test_100000_steps_leak_nothing():
             for _ in range(steps):
                 optimizer.step(grads)
             kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-            return np.array([kilobytes, sys.getallocatedblocks(), sys.getrefcount(params[0]), sys.getrefcount(grads[0])])
+            return np.array([kilobytes, sys.getallocatedblocks(), *map(sys.getrefcount, (params[0], grads[0]))])
         before = usage(1000)
         growth = usage(100_000) - before
         assert (growth <= [1024, 100, 0, 0]).all(), growth

@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from threading import RLock
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -20,20 +23,42 @@ if TYPE_CHECKING:
     from . import layer_norm as layer_norm
     from . import layout as layout
     from . import optimizers as optimizers
+    from . import pool as pool
     from . import sums as sums
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if find_spec(f"{__name__}.{name}_{isa}") is None:
+        file_name = name if name == "pool" else f"{name}_{isa}"
+        if find_spec(f"{__name__}.{file_name}") is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = globals()[name] = import_module(f"{__name__}.{name}_{isa}")
+        with short_spins():
+            module = globals()[name] = import_module(f"{__name__}.{file_name}")
         _loaded.add(name)
         return module
+
+
+@contextmanager
+def short_spins() -> Iterator[None]:
+    """Sets how long libgomp's idle threads spin, which it reads once, as it loads.
+
+    Its default is milliseconds, in which they fight NumPy's BLAS threads for the cores: a small training loop ran 7
+    times slower. Modules that link it load on first use, so that torch, once imported, has had its own way.
+    """
+    with _loading:
+        unset = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+        if unset:
+            os.environ["GOMP_SPINCOUNT"] = "1000"
+        try:
+            yield
+        finally:
+            if unset:
+                del os.environ["GOMP_SPINCOUNT"]
 
 
 available_isas = cpu.supported_isas()
 isa = available_isas[-1]
 _loaded: set[str] = set()
+_loading = RLock()
 
 
 def use_isa(name: str) -> None:

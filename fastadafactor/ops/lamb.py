@@ -28,8 +28,6 @@ def lamb(
     decay: ArrayLike,
     global_step: ArrayLike,
     grad: ArrayLike,
-    *,
-    use_locking: bool = False,
 ) -> Array:
     """Step `global_step` of LAMB, counted from 1. Updates `var`, `m` and `v` in place, and returns `var`.
 

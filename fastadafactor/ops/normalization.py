@@ -95,7 +95,7 @@ def layer_norm_grad(
         return result
 
     x, norm_axis, params_axis, epsilon = _checked(x, begin_norm_axis, begin_params_axis, epsilon)
-    dy = _readable("dy", dy)
+    dy = checks.readable("dy", dy)
     if dy.dtype != x.dtype:
         raise TypeError(f"'dy' must have the dtype of 'x', {x.dtype}, but got {dy.dtype}")
     checks.shape("dy", dy.shape, x.shape)
@@ -106,14 +106,8 @@ def layer_norm_grad(
     return backward(dy, x, gamma, mean, var, norm_axis, params_axis, epsilon, threads)
 
 
-def _readable(name: str, value: object) -> Array:
-    if type(value) is np.ndarray:
-        value = _native.layout.untransposed(value, thread_count())
-    return checks.readable(name, value)
-
-
 def _checked(x: object, norm_axis: int, params_axis: int, epsilon: float) -> tuple[Array, int, int, float]:
-    x = _readable("x", x)
+    x = checks.readable("x", x)
     if x.ndim == 0:
         raise ValueError("'x' must have at least one axis, but got shape ()")
     return (
@@ -125,7 +119,7 @@ def _checked(x: object, norm_axis: int, params_axis: int, epsilon: float) -> tup
 
 
 def _parameter(name: str, value: object, x: Array, axis: int) -> Array:
-    array = _readable(name, value)
+    array = checks.readable(name, value)
     if array.dtype not in (x.dtype, np.float32):
         raise TypeError(f"'{name}' must be float32 or have the dtype of 'x', {x.dtype}, but got {array.dtype}")
     checks.shape(name, array.shape, x.shape[axis:])
@@ -134,7 +128,7 @@ def _parameter(name: str, value: object, x: Array, axis: int) -> Array:
 
 def _statistic(name: str, value: object, x: Array, axis: int) -> Array:
     """MindSpore and torch keep the normalised axes as ones, so that shape is taken too."""
-    array, shape = _readable(name, value), x.shape[:axis]
+    array, shape = checks.readable(name, value), x.shape[:axis]
     if array.shape != shape + (1,) * (x.ndim - axis):
         checks.shape(name, array.shape, shape)
     return array.astype(np.float32, copy=False).reshape(shape)

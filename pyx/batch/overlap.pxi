@@ -10,14 +10,18 @@ cdef int by_address(const void* a, const void* b) noexcept nogil:
     return ((<Extent*>a).low > (<Extent*>b).low) - ((<Extent*>a).low < (<Extent*>b).low)
 
 
+cdef inline int axis_count(const Operand* operand) noexcept:
+    return operand.axes.count if operand.axes else 0
+
+
 cdef Extent extent(const Job* jobs, Py_ssize_t job, int index) noexcept:
     cdef const Operand* operand = &jobs[job].operands[index]
     cdef size_t low = <size_t>operand.data
-    cdef size_t high = low + item_size(operand.dtype) * (1 if operand.rank else operand.size)
-    cdef int64_t reach
+    cdef size_t high = low + item_size(operand.dtype) * (1 if operand.axes else operand.size)
+    cdef Py_ssize_t reach
     cdef int axis
-    for axis in range(operand.rank):
-        reach = (operand.axes[2 * axis] - 1) * operand.axes[2 * axis + 1]
+    for axis in range(axis_count(operand)):
+        reach = (operand.axes.size[axis] - 1) * operand.axes.stride[axis]
         low += min(reach, 0)
         high += max(reach, 0)
     return Extent(low, high, job, index)
@@ -25,15 +29,15 @@ cdef Extent extent(const Job* jobs, Py_ssize_t job, int index) noexcept:
 
 cdef bint may_repeat(const Operand* operand) noexcept:
     """False if each stride clears all that the smaller ones reach, as it does after any slicing or transposing."""
-    cdef int64_t reach, stride
+    cdef Py_ssize_t reach, stride
     cdef int axis, other
-    for axis in range(operand.rank):
+    for axis in range(axis_count(operand)):
         reach = item_size(operand.dtype)
-        for other in range(operand.rank):
-            stride = llabs(operand.axes[2 * other + 1])
-            if other != axis and stride <= llabs(operand.axes[2 * axis + 1]):
-                reach += stride * (operand.axes[2 * other] - 1)
-        if llabs(operand.axes[2 * axis + 1]) < reach:
+        for other in range(axis_count(operand)):
+            stride = llabs(operand.axes.stride[other])
+            if other != axis and stride <= llabs(operand.axes.stride[axis]):
+                reach += stride * (operand.axes.size[other] - 1)
+        if llabs(operand.axes.stride[axis]) < reach:
             return True
     return False
 
@@ -41,7 +45,7 @@ cdef bint may_repeat(const Operand* operand) noexcept:
 cdef tuple report(const Job* jobs, Extent found):
     cdef const Operand* operand = &jobs[found.job].operands[found.operand]
     cdef int itemsize = item_size(operand.dtype)
-    axes = [(operand.axes[2 * axis], operand.axes[2 * axis + 1]) for axis in range(operand.rank)]
+    axes = [(operand.axes.size[axis], operand.axes.stride[axis]) for axis in range(axis_count(operand))]
     shape, strides = zip(*axes or [(operand.size, itemsize)])
     return found.job, operand_names[found.operand], <size_t>operand.data, itemsize, shape, strides
 

@@ -4,8 +4,8 @@ cdef struct View:
     char* data
     int dtype, rank
     Py_ssize_t size
-    int64_t shape[<int>MAX_RANK]
-    int64_t strides[<int>MAX_RANK]  # in bytes
+    int64_t shape[<int>MAX_AXES]
+    int64_t strides[<int>MAX_AXES]  # in bytes
 
 
 # DLPack's DLTensor, whose layout is fixed by that standard.
@@ -40,7 +40,7 @@ cdef bint describe_tensor(View* view, capsule) except -1:
     cdef const DLTensor* tensor = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
     cdef int64_t dense_stride = 1
     cdef int axis
-    if tensor.device_type not in (DL_CPU, DL_PINNED) or tensor.rank > MAX_RANK:
+    if tensor.device_type not in (DL_CPU, DL_PINNED) or tensor.rank > MAX_AXES:
         return False
     view.data, view.dtype, view.rank = tensor.data + tensor.byte_offset, UNSUPPORTED, tensor.rank
     if tensor.type_code == DL_FLOAT:
@@ -84,21 +84,14 @@ cdef bint same_shape(const View* a, const View* b) noexcept:
 
 
 cdef int bind(Operand* operand, const View* view, list owners) except -1:
-    """Merges the axes that lie end to end, and keeps them unless one dense axis is all that is left."""
-    cdef int64_t axes[2 * <int>MAX_RANK]
-    cdef int axis, rank = 0
+    cdef Axes axes
+    cdef int axis
     operand.data, operand.dtype, operand.size = view.data, view.dtype, view.size
+    clear_axes(&axes)
     for axis in range(view.rank):
-        if view.shape[axis] == 1:
-            continue
-        if rank and axes[2 * rank - 1] == view.shape[axis] * view.strides[axis]:
-            axes[2 * rank - 2] *= view.shape[axis]
-        else:
-            axes[2 * rank] = view.shape[axis]
-            rank += 1
-        axes[2 * rank - 1] = view.strides[axis]
-    if view.size and (rank > 1 or (rank == 1 and axes[1] != item_size(view.dtype))):
-        kept = bytearray((<char*>axes)[:2 * rank * sizeof(int64_t)])
+        append_axis(&axes, view.shape[axis], view.strides[axis])
+    if view.size > 1 and (axes.count > 1 or axes.stride[0] != item_size(view.dtype)):
+        kept = bytearray((<char*>&axes)[:sizeof(Axes)])
         owners.append(kept)
-        operand.rank, operand.axes = rank, <const int64_t*><char*>kept
+        operand.axes = <const Axes*><char*>kept
     return 0

@@ -1,10 +1,8 @@
 # What a rule is written in, and the loop around it, which owns dtypes and tails.
 from dtype cimport BF16, F16, F32, UNSUPPORTED, item_size
+from output cimport finish_streaming, store_output
 from vec cimport LANES, element, less, load, madd, prefetch, splat, store, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
-from vecmath cimport (
-    LOG2_E, finish_streaming, is_nan, is_zero, load_bits, store_bits, store_output, vclamp, vexp2, vexp2m1, vlog2,
-    vlog2p1, vsign,
-)
+from vecmath cimport LOG2_E, is_nan, is_zero, load_bits, store_bits, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign
 
 
 # An argument of a function in fa.ops goes to the slot or scalar of its name.

@@ -2,7 +2,7 @@
 from cython.parallel cimport parallel, threadid
 
 
-cdef extern from "cpu.h" nogil:
+cdef extern from "pool.h" nogil:
     int team_size()
 
 cdef enum:

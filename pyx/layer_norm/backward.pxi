@@ -186,7 +186,7 @@ cdef void differentiate_tile(const Backward* job, Py_ssize_t block, Range column
         for line in range(lines.start, lines.stop):
             differentiate(job, Range(line * period + columns.start, line * period + columns.stop), partial)
     if job.streams:
-        finish_streams()
+        finish_streaming()
 
 
 cdef void tile_task(const void* shared, Py_ssize_t index) noexcept nogil:

@@ -204,7 +204,7 @@ cdef void forward_rows_task(const void* shared, Py_ssize_t index) noexcept nogil
         normalize(job, elements, moments, count)
         rows.start += count
     if job.streams:
-        finish_streams()
+        finish_streaming()
 
 
 cdef void measure_segment_task(const void* shared, Py_ssize_t index) noexcept nogil:
@@ -220,7 +220,7 @@ cdef void normalize_segment_task(const void* shared, Py_ssize_t index) noexcept 
     for row in range(job.shape.rows):  # so that gamma is read from memory once
         normalize(job, nth_segment(&job.shape, row, index), moments + row, 1)
     if job.streams:
-        finish_streams()
+        finish_streaming()
 
 
 cdef void forward_in_segments(Forward* job, int threads) noexcept nogil:

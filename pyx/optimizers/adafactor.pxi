@@ -8,17 +8,17 @@ cdef Py_ssize_t adafactor_scratch(Job* job) noexcept nogil:
 
 cdef void gather_adafactor(Plan* plan, int threads) noexcept nogil:
     if plan.layout >= ROWS:
-        for_blocks(gather_matrix_block, plan, plan.blocks, threads, False)
-        for_blocks(reduce_slice, plan, plan.job.slices, threads, False)
+        run_tasks(gather_matrix_block, plan, plan.blocks, threads)
+        run_tasks(reduce_slice, plan, plan.job.slices, threads)
     else:
-        for_blocks(gather_small_block, plan, plan.blocks, threads, False)
+        run_tasks(gather_small_block, plan, plan.blocks, threads)
     plan.job.totals = add_totals(plan.totals, plan.blocks)
 
 
 cdef void measure_update(Plan* plan, int threads) noexcept nogil:
     """Sums the update's squares one by one, in a pass of its own."""
     plan.measuring = True
-    for_blocks(update_matrix_block if plan.layout >= ROWS else gather_small_block, plan, plan.blocks, threads, False)
+    run_tasks(update_matrix_block if plan.layout >= ROWS else gather_small_block, plan, plan.blocks, threads)
     plan.measuring = False
 
 
@@ -27,7 +27,7 @@ cdef void combine_adafactor(Plan* plan, int threads) noexcept nogil:
     cdef bint inexact = False
     cdef Py_ssize_t slice
     if plan.layout >= ROWS:
-        for_blocks(combine_slice, plan, plan.job.slices, threads, False)
+        run_tasks(combine_slice, plan, plan.job.slices, threads)
         for slice in range(plan.job.slices):
             inexact |= plan.notes[slice * plan.slice_blocks].inexact
         if inexact:
@@ -54,7 +54,7 @@ cdef void second_pass(Plan* plan, Rates rates, int threads) noexcept nogil:
     plan.weights = weights_of(plan.job, rates.decay)
     plan.rate = rates.update
     # Backwards only if it may outgrow the cache, since turning back at each block upsets the prefetchers.
-    for_blocks(
+    run_tasks(
         update_matrix_block if plan.layout >= ROWS else update_small_block, plan, plan.blocks, threads,
         plan.job.size > 32 * BLOCK * threads,
     )

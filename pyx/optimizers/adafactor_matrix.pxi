@@ -77,7 +77,7 @@ cdef inline OwnSums weigh_panel(
     return totals
 
 
-cdef void gather_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void gather_matrix_block(const void* context, Py_ssize_t block) noexcept nogil:
     cdef const Plan* plan = <Plan*>context
     cdef const Job* job = plan.job
     cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
@@ -123,7 +123,7 @@ cdef double mean_row_share(const Plan* plan, Py_ssize_t slice) noexcept nogil:
     return (plan.averaging.keep * old * job.columns + plan.averaging.take * squares) / area
 
 
-cdef void reduce_slice(void* context, Py_ssize_t slice) noexcept nogil:
+cdef void reduce_slice(const void* context, Py_ssize_t slice) noexcept nogil:
     """Adds a slice's partial sums into its first block's, pairwise."""
     cdef const Plan* plan = <Plan*>context
     cdef float* partials = partials_of(plan, slice * plan.slice_blocks)
@@ -147,7 +147,7 @@ cdef inline vec shared_statistic(const Plan* plan, Py_ssize_t slice, Py_ssize_t 
     return statistic(plan.averaging, axis, old, load(sums, F32, j, axis.length - j))
 
 
-cdef void combine_slice(void* context, Py_ssize_t slice) noexcept nogil:
+cdef void combine_slice(const void* context, Py_ssize_t slice) noexcept nogil:
     """Sums the update's squares, and leaves the shared axis's factors in place of the weighted sums."""
     cdef const Plan* plan = <Plan*>context
     cdef Py_ssize_t first = slice * plan.slice_blocks, length = plan.shared.length, block, chunk, j
@@ -182,7 +182,7 @@ cdef void update_short_rows(
 ) noexcept nogil:
     cdef vec tile[TILE / LANES]
     cdef vec flat[TILE / LANES + 1]
-    cdef Py_ssize_t columns = plan.job.columns, vectors = pieces(count, LANES), i, j
+    cdef Py_ssize_t columns = plan.job.columns, vectors = ceil_div(count, LANES), i, j
     if 3 * columns > LANES:
         multiply_factors(<float*>flat, <float*>row_factors, count, column_factors, columns)
     else:  # a transpose is cheaper than a store for each row
@@ -193,7 +193,7 @@ cdef void update_short_rows(
     update_flat(plan, place, <float*>flat, block)
 
 
-cdef void update_matrix_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void update_matrix_block(const void* context, Py_ssize_t block) noexcept nogil:
     cdef const Plan* plan = <Plan*>context
     cdef const Job* job = plan.job
     cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines

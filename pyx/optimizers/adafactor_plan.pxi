@@ -96,7 +96,7 @@ cdef void cut_matrix(Plan* plan) noexcept nogil:
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
         plan.panel_lines = max(min(TILE // across, 256) // 16 * 16, clamp(65536 // across, 4, 16))
-        plan.flat = across < TILE // 16 and across % LANES
+        plan.flat = 1 < across < TILE // 16 and across % LANES
         # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
         block_lines = max(min(4 * BLOCK // across, lines // 2), BLOCK // across, clamp(lines // 16, 64, 256))
         block_lines = max(block_lines, lines * across // SCRATCH_BUDGET)
@@ -106,9 +106,9 @@ cdef void cut_matrix(Plan* plan) noexcept nogil:
         if plan.layout == NARROW:
             plan.panel_lines = min(TILE // across // 64 * 64, <Py_ssize_t>PANEL_LINES)
         block_lines = 2 * BLOCK // across
-    plan.slice_blocks = max(pieces(lines, max(block_lines, plan.panel_lines)), 1)
-    plan.block_lines = round_up(pieces(lines, plan.slice_blocks), plan.panel_lines)
-    plan.slice_blocks = pieces(lines, plan.block_lines) if lines else 1
+    plan.slice_blocks = max(ceil_div(lines, max(block_lines, plan.panel_lines)), 1)
+    plan.block_lines = round_up(ceil_div(lines, plan.slice_blocks), plan.panel_lines)
+    plan.slice_blocks = ceil_div(lines, plan.block_lines) if lines else 1
     plan.blocks = plan.slice_blocks * plan.job.slices
 
 
@@ -119,7 +119,7 @@ cdef void cut_slices(Plan* plan) noexcept nogil:
     if plan.layout != SMALL:
         plan.panel_lines = clamp(plan.panel_lines // 16 * 16, 16, PANEL_LINES)
     plan.block_lines = round_up(BLOCK // 2 // area, plan.panel_lines)
-    plan.blocks = pieces(plan.lines, plan.block_lines)
+    plan.blocks = ceil_div(plan.lines, plan.block_lines)
 
 
 cdef void make_plan(Plan* plan, Job* job, float* scratch) noexcept nogil:

@@ -83,7 +83,7 @@ cdef inline void factor_slice(
         row_factors[i // LANES] = vrsqrt(sums)
     total = vmax(splat(FLOOR), splat(sum_lanes(total) * plan.shared.share))
     total *= vrsqrt(total)
-    for i in range(pieces(rows, LANES)):
+    for i in range(ceil_div(rows, LANES)):
         row_factors[i] *= total
     multiply_factors(factors, <float*>row_factors, rows, <float*>column_factors, columns)
 
@@ -157,7 +157,8 @@ cdef inline Lines slice_lines(
 
 
 cdef inline void fetch_next_panel(Lines lines, Py_ssize_t group) noexcept nogil:
-    fetch(element(lines.flat, lines.dtype, (lines.count + group * LANES) * lines.width), lines.dtype, LANES * lines.width)
+    cdef Py_ssize_t start = (lines.count + group * LANES) * lines.width
+    fetch(element(lines.flat, lines.dtype, start), lines.dtype, LANES * lines.width)
 
 
 cdef inline Squares tiny_factors(
@@ -175,7 +176,7 @@ cdef inline Squares tiny_factors(
     lines_to_rows(grad)
     lines_to_rows(row_lines)
     lines_to_rows(column_lines)
-    for group in range(pieces(count, LANES)):
+    for group in range(ceil_div(count, LANES)):
         fetch_next_panel(grad, group)
         fetch_next_panel(row_lines, group)
         fetch_next_panel(column_lines, group)
@@ -223,9 +224,9 @@ cdef inline void small_block(const Plan* plan, Py_ssize_t block, bint applying) 
         plan.totals[block] = totals
 
 
-cdef void gather_small_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void gather_small_block(const void* context, Py_ssize_t block) noexcept nogil:
     small_block(<Plan*>context, block, False)
 
 
-cdef void update_small_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void update_small_block(const void* context, Py_ssize_t block) noexcept nogil:
     small_block(<Plan*>context, block, True)

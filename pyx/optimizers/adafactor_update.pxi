@@ -151,7 +151,7 @@ cdef inline void update_flat(const Plan* plan, Rectangle place, const float* fac
 cdef inline void multiply_factors(
     float* out, const float* row_factors, Py_ssize_t rows, const float* column_factors, Py_ssize_t columns
 ) noexcept nogil:
-    """The outer product, flat. Whole vectors spill into the next row, where later stores cover them, and past the end."""
+    """The outer product, flat. Stores spill into the next row, where later ones cover them, and past the end."""
     cdef Py_ssize_t i, j
     cdef vec factors
     for j from (columns - 1) // LANES * LANES >= j >= 0 by LANES:

@@ -80,11 +80,11 @@ cdef inline void adam_block(const Adam* adam, Py_ssize_t block, bint applying) n
         adam_block_as(BF16, adam[0], block, applying)
 
 
-cdef void measure_adam_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void measure_adam_block(const void* context, Py_ssize_t block) noexcept nogil:
     adam_block(<Adam*>context, block, False)
 
 
-cdef void update_adam_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void update_adam_block(const void* context, Py_ssize_t block) noexcept nogil:
     adam_block(<Adam*>context, block, True)
 
 
@@ -93,7 +93,7 @@ cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
     cdef const Settings* settings = job.settings
     cdef const Operand* operands = job.operands
     cdef double root = sqrt(1 - pow(settings.beta2, job.step)), rate = settings.lr
-    cdef Py_ssize_t blocks = pieces(job.size, BLOCK)
+    cdef Py_ssize_t blocks = ceil_div(job.size, BLOCK)
     cdef Weights weights = weights_of(job, 0)
     cdef Adam adam = Adam(
         weights, operands[<int>GRAD], operands[<int>EXP_AVG], operands[<int>EXP_AVG_SQ],
@@ -102,7 +102,7 @@ cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
         job.size, <Totals*>scratch,
     )
     if phases & GATHER and settings.algorithm == LAMB:
-        for_blocks(measure_adam_block, &adam, blocks, threads, False)
+        run_tasks(measure_adam_block, &adam, blocks, threads)
         job.totals = add_totals(adam.totals, blocks)
     elif phases & GATHER and not job.totals.grad_squares:  # unless clipping has measured it
         measure_gradient(job, scratch, threads)
@@ -112,5 +112,5 @@ cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
         rate *= sqrt(job.totals.param_squares / job.totals.update_squares)
     adam.weights = weights_of(job, rate * settings.weight_decay)
     adam.rate = rate
-    for_blocks(update_adam_block, &adam, blocks, threads, True)
+    run_tasks(update_adam_block, &adam, blocks, threads, True)
     return True

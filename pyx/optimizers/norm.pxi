@@ -6,10 +6,10 @@ cdef struct Norm:
 
 
 cdef inline Py_ssize_t totals_scratch(const Job* job) noexcept nogil:
-    return round_up(pieces(job.size, BLOCK) * sizeof(Totals) // 4, CACHE_LINE)
+    return round_up(ceil_div(job.size, BLOCK) * sizeof(Totals) // 4, CACHE_LINE)
 
 
-cdef void measure_block(void* context, Py_ssize_t block) noexcept nogil:
+cdef void measure_block(const void* context, Py_ssize_t block) noexcept nogil:
     cdef const Norm* norm = <Norm*>context
     cdef Py_ssize_t count = min(norm.grad.size - block * BLOCK, <Py_ssize_t>BLOCK)
     norm.totals[block] = Totals(sum_squares(norm.grad, block * BLOCK, count), 0, 0)
@@ -17,5 +17,5 @@ cdef void measure_block(void* context, Py_ssize_t block) noexcept nogil:
 
 cdef void measure_gradient(Job* job, float* scratch, int threads) noexcept nogil:
     cdef Norm norm = Norm(&job.operands[<int>GRAD], <Totals*>scratch)
-    for_blocks(measure_block, &norm, pieces(job.size, BLOCK), threads, False)
-    job.totals = add_totals(norm.totals, pieces(job.size, BLOCK))
+    run_tasks(measure_block, &norm, ceil_div(job.size, BLOCK), threads)
+    job.totals = add_totals(norm.totals, ceil_div(job.size, BLOCK))

@@ -40,6 +40,19 @@ cdef Py_ssize_t algorithm_scratch(Job* job) noexcept nogil:
     return max(totals_scratch(job), adafactor_scratch(job) if job.settings.algorithm == ADAFACTOR else 0)
 
 
+cdef inline bint is_staged(const Job* job, int operand, int phases) noexcept nogil:
+    """The steps only ever see dense arrays. Any other is copied to scratch and back."""
+    return job.operands[operand].axes and (operand == GRAD or phases != NORM)
+
+
+cdef inline Py_ssize_t staged_floats(const Operand* operand) noexcept nogil:
+    return ceil_div(operand.size * item_size(operand.dtype), 4)
+
+
+cdef inline void copy_operand(const Operand* original, char* staged, bint back, int threads) noexcept nogil:
+    copy_strided(original.data, original.axes, staged, item_size(original.dtype), back, threads)
+
+
 cdef Py_ssize_t job_scratch(Job* job, int phases) noexcept nogil:
     cdef Py_ssize_t used = 0 if job.kept else algorithm_scratch(job)
     cdef int operand
