@@ -1,6 +1,6 @@
 """The Adafactor, AdamW and LAMB steps, over a table of jobs that batch.pyx has filled."""
 
-from cython.parallel cimport threadid
+from cython.parallel cimport parallel, threadid
 from dtype cimport BF16, F16, F32, F64, item_size
 from formulas cimport moving_average
 from job cimport (

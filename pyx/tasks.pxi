@@ -1,4 +1,5 @@
 # Runs numbered tasks on threads. Tasks are cut by shape alone, so the thread count never changes a result.
+from crowding cimport faster_alone, member_starts, team_starts
 from cython.parallel cimport prange
 
 ctypedef void (*Task)(const void* job, Py_ssize_t index) noexcept nogil
@@ -17,7 +18,7 @@ cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
 
 cdef inline int threads_worth_using(int threads, Py_ssize_t elements, Py_ssize_t least_each) noexcept nogil:
     """All or one: libgomp ends the threads that a smaller team leaves out, and must then start them again."""
-    return threads if elements >= 2 * least_each else 1
+    return threads if elements >= 2 * least_each and not faster_alone(elements) else 1
 
 
 cdef void run_range(Task task, const void* job, Py_ssize_t start, Py_ssize_t stop, bint backwards) noexcept nogil:
@@ -32,5 +33,7 @@ cdef void run_tasks(Task task, const void* job, Py_ssize_t count, int threads, b
     if threads == 1 or count <= 1:
         run_range(task, job, 0, count, backwards)
         return
+    team_starts()
     for part in prange(threads, num_threads=threads, schedule="static"):
+        member_starts()
         run_range(task, job, ceil_div(count * part, threads), ceil_div(count * (part + 1), threads), backwards)

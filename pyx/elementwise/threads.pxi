@@ -1,4 +1,5 @@
 # Shares a job among threads. An element's result depends on its own operands alone, so no split changes it.
+from crowding cimport faster_alone, member_starts, team_starts
 from cython.parallel cimport parallel, threadid
 
 
@@ -44,9 +45,11 @@ cdef void run_job(const Job* job, int threads) noexcept nogil:
         work = job.key_count * (job.width + ROW_COST)
     elif job.traversal == ROWS:
         work += job.size // job.width * ROW_COST
-    if threads > 1 and work * job.operand_count >= THREADED_WORK:
+    if threads > 1 and work * job.operand_count >= THREADED_WORK and not faster_alone(work):
+        team_starts()
         # prange would add a second barrier, which costs as much as a small array's arithmetic.
         with parallel(num_threads=threads):
+            member_starts()
             run_part(job, threadid(), team_size())
     elif work:
         run_part(job, 0, 1)

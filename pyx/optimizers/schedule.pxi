@@ -14,8 +14,7 @@ cdef int share_out(Job* jobs, Py_ssize_t count, int threads) noexcept nogil:
     cdef Job* previous = NULL
     for index in range(count):
         total += jobs[index].size + JOB_OVERHEAD
-    if total < 2 * MIN_THREAD_WORK or (count == 1 and total < BLOCK):
-        threads = 1
+    threads = threads_worth_using(threads, total, MIN_THREAD_WORK)
     for index in range(count):
         job = &jobs[index]
         bytes = job.size * (2 * item_size(job.operands[<int>PARAM].dtype) + 8 * (job.settings.algorithm == LAMB))
@@ -103,6 +102,9 @@ cdef void run_jobs(
     if runs == 1:
         run_from(&jobs[last_run], phases, scratch)
     elif runs:
-        for index in prange(last_run + 1, num_threads=threads, schedule="dynamic"):
-            if jobs[index].starts_run:
-                run_from(&jobs[index], phases, scratch + threadid() * per_thread)
+        team_starts()
+        with parallel(num_threads=threads):
+            member_starts()
+            for index in prange(last_run + 1, schedule="dynamic"):
+                if jobs[index].starts_run:
+                    run_from(&jobs[index], phases, scratch + threadid() * per_thread)
