@@ -6,7 +6,9 @@
 cdef enum:
     LEAST_BLOCK_LINES = 32
     MOST_BLOCK_LINES = 256  # added in float32
-    ENOUGH_BLOCKS = 64
+    BLOCK_ELEMENTS = 1 << 17
+    FEW_BLOCKS = 8
+    MANY_BLOCKS = 64
     COMBINED_COLUMNS = 128
     LINE_FLOATS = 16
 
@@ -25,6 +27,7 @@ cdef struct Backward:
     char* dbeta
     float epsilon
     bint streams
+    Py_ssize_t ahead  # elements from a load to the prefetch beside it
     Py_ssize_t parameters, lines, block_lines, blocks, tile_columns, column_tiles
     float* partial  # (blocks, 2, padded)
     Py_ssize_t padded
@@ -85,12 +88,12 @@ cdef inline void differentiate_span(
     const Backward* job, int dtype, int gamma_dtype, Row row, Span span, float* partial
 ) noexcept nogil:
     cdef Range body = whole_lines(job.dx, dtype, span)
-    cdef Py_ssize_t ahead = job.shape.group * job.shape.width if not job.projections else job.shape.period, i
+    cdef Py_ssize_t i
     for i from 0 <= i < body.start by LANES:
         differentiate_vector(job, dtype, gamma_dtype, row, span, partial, i, body.start - i, False)
     for i from body.start <= i < body.stop by LANES:
-        prefetch(element(job.x, dtype, span.start + i + ahead))
-        prefetch(element(job.dy, dtype, span.start + i + ahead))
+        prefetch(element(job.x, dtype, span.start + i + job.ahead))
+        prefetch(element(job.dy, dtype, span.start + i + job.ahead))
         differentiate_vector(job, dtype, gamma_dtype, row, span, partial, i, LANES, job.streams)
     for i from body.stop <= i < span.length by LANES:
         differentiate_vector(job, dtype, gamma_dtype, row, span, partial, i, span.length - i, False)
@@ -246,9 +249,11 @@ cdef bint cut_into_tiles(Backward* job) noexcept:
     """Returns whether tiles cut through rows, whose projections must then be found beforehand."""
     cdef Py_ssize_t width = job.shape.width, period = job.shape.period, row_lines = ceil_div(width, period)
     job.lines = job.shape.rows * width // period
-    job.block_lines = min(max(job.lines // ENOUGH_BLOCKS, LEAST_BLOCK_LINES), MOST_BLOCK_LINES)
+    # Each block costs a pass over its partial sums, on another core. So only large inputs get many.
+    cdef Py_ssize_t blocks = min(max(job.lines * period // BLOCK_ELEMENTS, FEW_BLOCKS), MANY_BLOCKS)
+    job.block_lines = min(max(ceil_div(job.lines, blocks & -FEW_BLOCKS), LEAST_BLOCK_LINES), MOST_BLOCK_LINES)
     job.padded = (period // LINE_FLOATS + 2) * LINE_FLOATS  # whole cache lines, with room for a last whole vector
-    cdef bint few_blocks = job.lines < 8 * max(job.block_lines, row_lines)
+    cdef bint few_blocks = job.lines < FEW_BLOCKS * max(job.block_lines, row_lines)
     cdef bint cuts_rows = row_lines > MOST_BLOCK_LINES or width > (4 * SEGMENT if few_blocks else 64 * SEGMENT)
     if cuts_rows:
         job.tile_columns = SEGMENT
@@ -282,6 +287,7 @@ def backward(dy, x, gamma, mean, variance, norm_axis, params_axis, epsilon, int 
     job.mean, job.variance = <float*>data(mean), <float*>data(variance)
     job.partial, job.streams = in_step_with_dx(&job, data(partial)), outgrows_cache(&job.shape, 3)
     job.dgamma, job.dbeta = data(dgamma), data(dbeta)
+    job.ahead = job.shape.period if job.projections else job.shape.group * job.shape.width
     threads = threads_worth_using(threads, cnp.PyArray_SIZE(x), LEAST_PER_THREAD)
     with nogil:
         if job.projections:
