@@ -92,8 +92,9 @@ cdef inline void differentiate_span(
     for i from 0 <= i < body.start by LANES:
         differentiate_vector(job, dtype, gamma_dtype, row, span, partial, i, body.start - i, False)
     for i from body.start <= i < body.stop by LANES:
-        prefetch(element(job.x, dtype, span.start + i + job.ahead))
-        prefetch(element(job.dy, dtype, span.start + i + job.ahead))
+        if job.streams:  # prefetching slows arrays that are in the cache
+            prefetch(element(job.x, dtype, span.start + i + job.ahead))
+            prefetch(element(job.dy, dtype, span.start + i + job.ahead))
         differentiate_vector(job, dtype, gamma_dtype, row, span, partial, i, LANES, job.streams)
     for i from body.stop <= i < span.length by LANES:
         differentiate_vector(job, dtype, gamma_dtype, row, span, partial, i, span.length - i, False)

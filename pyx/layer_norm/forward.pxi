@@ -11,7 +11,7 @@ cdef struct Forward:
     float* variance
     double epsilon
     bint streams
-    Py_ssize_t ahead  # elements from a store to the prefetch beside it
+    Py_ssize_t ahead  # elements from a store to the prefetch beside it, or 0 if x is in the cache
     Moments* measured  # of each segment, and then each row, if threads share rows
 
 # (x - shift) * scale + bias. The bias carries the part of the mean that float32 cannot hold.
@@ -137,7 +137,8 @@ cdef inline void normalize_span(
     for i from 0 <= i < body.start by LANES:
         normalize_vector(job, dtype, gamma_dtype, row, span, i, body.start - i, False)
     for i from body.start <= i < body.stop by LANES:
-        prefetch(element(job.x, dtype, span.start + i + job.ahead))
+        if job.ahead:
+            prefetch(element(job.x, dtype, span.start + i + job.ahead))
         normalize_vector(job, dtype, gamma_dtype, row, span, i, LANES, job.streams)
     for i from body.stop <= i < span.length by LANES:
         normalize_vector(job, dtype, gamma_dtype, row, span, i, span.length - i, False)
@@ -265,7 +266,7 @@ def forward(x, gamma, beta, norm_axis, params_axis, epsilon, out, return_stats, 
     if job.shape.segments > 16 and (job.shape.rows < 4 * threads or job.shape.period > 256 * SEGMENT):
         scratch = new_scratch(job.shape.rows * (job.shape.segments + 1) * sizeof(Moments))
         job.measured = <Moments*>data(scratch)
-    job.ahead = job.shape.width if job.measured else job.shape.group * job.shape.width
+    job.ahead = job.shape.group * job.shape.width if outgrows_cache(&job.shape, 2) else 0
     with nogil:
         if job.measured:
             forward_in_segments(&job, threads)
