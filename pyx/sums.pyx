@@ -6,6 +6,7 @@ from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 from new_arrays cimport new_array
+from transpose cimport transpose
 from vec cimport LANES, load, madd, prefetch, splat, store, vec
 from wide cimport load_wide, store_wide, to_wide, wide, wide_add, wide_total, wide_zero
 
@@ -18,6 +19,7 @@ cdef enum:
     BATCH = 8  # vectors added in registers
     TILE_COLUMNS = 4096
     TILE_RUNS = 256
+    TRANSPOSED_LENGTH = 8  # adjoining runs this short are summed side by side, one in each lane
     CACHED_BYTES = 16 << 20  # up to here, prefetching costs more than it saves
     LINE = 64  # bytes
     AHEAD = 4096  # bytes between a run's loads and its prefetches
@@ -112,6 +114,20 @@ cdef inline void add_to(double* totals, wide value, bint fresh) noexcept nogil:
     store_wide(totals, value if fresh else wide_add(load_wide(totals), value))
 
 
+cdef void add_adjoining_runs(int dtype, double* totals, const char* x, Py_ssize_t length) noexcept nogil:
+    """Adds each of LANES runs to its total."""
+    cdef vec tile[TRANSPOSED_LENGTH]
+    cdef vec spare[TRANSPOSED_LENGTH]
+    cdef wide total = load_wide(totals)
+    cdef Py_ssize_t i
+    for i in range(length):
+        tile[i] = load(x, dtype, i * LANES, LANES) * splat(weight(dtype))
+    cdef const vec* lanes = transpose(tile, spare, length, True)
+    for i in range(length):
+        total = wide_add(total, to_wide(lanes[i]))
+    store_wide(totals, total)
+
+
 cdef inline void add_rows(
     const Job* job, int dtype, double* totals, bint fresh, const char* x, Py_ssize_t stride, Py_ssize_t rows,
     Py_ssize_t width,
@@ -173,7 +189,7 @@ cdef inline Py_ssize_t short_runs_at(const Axes* axes, Range left, Py_ssize_t le
 cdef inline void sum_runs(const Job* job, int dtype, Range kept, Range reduced, Py_ssize_t part) noexcept nogil:
     """The innermost axis is reduced."""
     cdef double totals[TILE_RUNS]
-    cdef Py_ssize_t count = kept.stop - kept.start, stride = inner_stride(&job.kept), runs, done, i
+    cdef Py_ssize_t count = kept.stop - kept.start, stride = inner_stride(&job.kept), runs, done, first, i
     cdef const char* x
     cdef Run run, outputs
     memset(totals, 0, ceil_div(count, LANES) * LANES * sizeof(double))
@@ -182,7 +198,13 @@ cdef inline void sum_runs(const Job* job, int dtype, Range kept, Range reduced, 
         runs, done = short_runs_at(&job.reduced, reduced, run.length), 0
         while done < count:
             outputs = run_at(&job.kept, kept.start + done, kept.stop)
-            for i in range(outputs.length):
+            first = 0
+            if dtype != GATHERED and runs == 1 and run.length <= TRANSPOSED_LENGTH and stride == run.length * job.step:
+                first = outputs.length - outputs.length % LANES
+                for i from 0 <= i < first by LANES:
+                    x = job.x + run.offset + outputs.offset + i * stride
+                    add_adjoining_runs(dtype, totals + done + i, x, run.length)
+            for i in range(first, outputs.length):
                 x = job.x + run.offset + outputs.offset + i * stride
                 if runs > 1:
                     totals[done + i] += sum_short_runs(
