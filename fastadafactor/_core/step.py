@@ -25,6 +25,8 @@ NAMES_IN_A_WARNING = 20
 class Peers(Protocol):
     """The other processes that hold shards of a batch's parameters."""
 
+    factored: bool  # whether the optimizer is Adafactor
+
     def sum_gradient_squares(self, table: Array) -> float: ...
     def exchange_sums(self) -> None: ...
     def exchange_totals(self, totals: Array) -> None: ...
@@ -88,9 +90,10 @@ def take_step(batch: Batch, clips: bool, peers: Peers | None = None, stacklevel:
         peers.exchange_sums()
         run(batch.table, PHASE_COMBINE, threads)
         peers.exchange_totals(batch.table[:, :3])
-        run(batch.table, PHASE_APPLY, threads)
-        peers.exchange_totals(batch.table[:, 1:2])
-        skipped = batch.finish(run, PHASE_CORRECT, threads)
+        if peers.factored:
+            run(batch.table, PHASE_APPLY, threads)
+            peers.exchange_totals(batch.table[:, 1:2])
+        skipped = batch.finish(run, PHASE_CORRECT if peers.factored else PHASE_APPLY, threads)
         del scratch
     else:
         skipped = batch.finish(run, WHOLE_STEP, threads)

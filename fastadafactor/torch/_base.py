@@ -132,7 +132,7 @@ class Optimizer(torch.optim.Optimizer):
                     and exports_faithfully(param, grad)
                     and batch.add(param, grad, state, rule.recipe, slot, param._version, shard)
                 ):
-                    _tensors.check_parameter(slot.name, param)
+                    _tensors.check_parameter(slot.name, param, rule.algorithm == "AdamW" and not rule.clips)
                     grad = _tensors.readable_gradient(slot.name, param, grad)
                     if not param.numel():
                         continue

@@ -64,6 +64,7 @@ class Exchange:
     """Laid out for all trainable DTensors, with a gradient or not, so that the ranks' buffers always agree."""
 
     def __init__(self, params: list[Any], slots: list[Slot], factored: bool) -> None:
+        self.factored = factored
         self._sums, self._totals = Reduction(), Reduction()
         self._names: list[str] = []
         every_group: dict[Any, int] = {}

@@ -48,7 +48,9 @@ def check_memory(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}: its storage was freed or resized")
 
 
-def check_parameter(name: str, param: Tensor) -> None:
+def check_parameter(name: str, param: Tensor, elementwise: bool) -> None:
+    if not elementwise and (hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")):
+        raise TypeError(f"{name} was flattened by FSDP1, which hides its shape and other shards; use fully_shard")
     check_memory(name, param)
     if param.dtype not in STORAGE:
         raise TypeError(

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.distributed.fsdp
 import transformers.optimization
 from transformers.optimization import AdafactorSchedule
 
@@ -227,6 +228,12 @@ def test_a_nan_gradient_warns_at_the_callers_line(kind):
         optimizer.step()
     assert caught[0].filename == __file__
     assert_equal(params[0], parameters(shapes=[(3,)])[0])
+
+
+def test_fsdp1_shards_are_not_stepped_alone():
+    flat = torch.distributed.fsdp.FlatParameter(torch.ones(6))
+    with pytest.raises(TypeError, match="FSDP1"):
+        train(Adafactor([flat]), [1])
 
 
 def test_adamw_takes_or_refuses_torchs_keywords():
