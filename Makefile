@@ -34,8 +34,9 @@ wheel: $(VENV)/release.group
 	$(BIN)/python -m build
 	PATH="$(BIN):$$PATH" python tools/repair_wheel.py dist/*.whl wheelhouse
 
+SANITIZERS := -fsanitize=address,undefined
 sanitize: build/sanitize
-	cd $< && CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" $(BUILD_IN_PLACE)
+	cd $< && CFLAGS="$(SANITIZERS) -fno-sanitize-recover=all" LDFLAGS="$(SANITIZERS)" $(BUILD_IN_PLACE)
 	cd $< && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(PYTEST) -n auto --capture=sys $(KERNEL_TESTS)
 

@@ -23,7 +23,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefe
 ISA_FLAGS = {"baseline": []} | ({"avx2": AVX2, "avx512": AVX512} if "x86_64" in sysconfig.get_platform() else {})
 # Never -ffast-math: linking it flushes subnormals in the whole process.
 KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fno-wrapv"]
-KERNEL_FLAGS += ["-Wno-psabi", "-Wno-maybe-uninitialized", "-Wno-unused-function"]
+KERNEL_FLAGS += ["-Wno-psabi", "-Wno-unused-function"]
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,

@@ -25,6 +25,11 @@
 #error "fastadafactor needs x86-64 or aarch64"
 #endif
 
+#ifndef __clang__
+/* GCC cannot see that a loop of run-time length has filled the tile that the next one reads. */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #define INLINE static inline __attribute__((always_inline, unused))
 
 /* A `cdef inline` function called with a constant dtype must be specialised for it, whatever its size. */

@@ -9,7 +9,7 @@ from job cimport (
     Settings, Totals, step_size,
 )
 from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport fabs, pow, sqrt
+from libc.math cimport fabs, pow, sqrt, sqrtf
 from libc.stdint cimport uint32_t
 from libc.string cimport memset
 from rounding cimport next_counter, noise_counter, store_stochastic, uvec

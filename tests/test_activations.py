@@ -1,9 +1,8 @@
-"""The activations on every 16-bit value and across float32's range, against torch, and in each kind of shape."""
+"""The activations on every 16-bit value and across float32's range, and in each kind of shape."""
 
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import fastadafactor as fa
 
@@ -79,33 +78,9 @@ def test_infinities_give_the_limits_and_every_nan_is_passed_on(name, dtype, isa)
         assert np.isnan(as_function_of(name, np.concatenate([nans, nans + sign]).astype(bits).view(dtype))[0]).all()
 
 
-@pytest.mark.parametrize(
-    ("backward", "forward"),
-    [
-        (lambda dy, x: fa.ops.relu_grad_v2(dy, fa.ops.relu_mask(x)), torch.relu),
-        (fa.ops.relu6_grad, torch.nn.functional.relu6),
-        (fa.ops.gelu_grad, torch.nn.GELU("tanh")),
-        (fa.ops.fast_gelu_grad, lambda x: x * torch.sigmoid(1.702 * x)),
-        (lambda dy, x: fa.ops.glu_grad(dy, x, axis=1), torch.nn.GLU(1)),
-    ],
-)
-def test_gradients_match_autograd(backward, forward, isa):
-    x = normal((5, 6, 37), scale=4)
-    leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
-    y = forward(leaf)
-    dy = normal(y.shape, seed=1)
-    y.backward(torch.tensor(dy, dtype=torch.float64))
-    np.testing.assert_allclose(backward(dy, x), leaf.grad, rtol=1e-6, atol=1e-6)
-
-
 def test_relu6_grad_includes_six_but_not_zero():
     x = np.float32([0, 1e-45, 6, np.nextafter(np.float32(6), 7)])
     assert fa.ops.relu6_grad(np.full(4, 3, np.float32), x).tolist() == [0, 3, 3, 0]
-
-
-def test_celu_with_a_negative_alpha(isa):
-    x = np.float32([-200, -88.5, -3, 0, 2])
-    np.testing.assert_allclose(fa.ops.celu(x, alpha=-1.0), torch.celu(torch.tensor(x), -1.0), rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -69,7 +69,7 @@ def test_every_input_too_small_and_too_large(kind, dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("shape", "sizes"),
-    zip(SHAPES, [(4, 4, 4), (20, 20, 20), (96, 16, 24), (288, 48, 72), (576, 96, 144)], strict=True),
+    [*zip(SHAPES, [(4, 4, 4), (20, 20, 20), (96, 16, 24), (288, 48, 72), (576, 96, 144)], strict=True)],
     ids=str,
 )
 def test_every_workspace_too_small_and_too_large(dtype, shape, sizes):

@@ -11,6 +11,7 @@ from tests.primitive_table import ACTIVATIONS, BY_NAME
 
 from .bench_primitives import Call, Row, bound, main
 from .harness import compare, duration
+from .tables import tensor
 
 SHAPES = [(8, 8), (64, 768), (1001, 333), (512, 3072), (4096, 4096)]
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -27,20 +28,17 @@ def ours(name: str, shape: list[int], dtype: str, allocating: bool) -> Call:
     return bound(BY_NAME[name], values, out=None if allocating else out)
 
 
-def as_tensor(array: np.ndarray) -> Any:
-    """A copy in torch's own, better aligned, memory."""
-    import torch
-
-    return torch.tensor(array.astype(np.float32), dtype=getattr(torch, array.dtype.name))
-
-
 def in_torch(name: str, shape: list[int], dtype: str, allocating: bool) -> Call:
+    values, out = arguments(name, shape, dtype)
+    given = {key: tensor(values[key]) for key in ("x", "dy", "w") if key in values}
+    return torch_kernel(name, None if allocating else tensor(out), **given)
+
+
+def torch_kernel(name: str, out: Any, x: Any = None, dy: Any = None, w: Any = None) -> Call:
     import torch
 
-    values, out = arguments(name, shape, dtype)
-    x, dy, w = (as_tensor(values[key]) if key in values else None for key in ("x", "dy", "w"))
-    aten, out = torch.ops.aten, None if allocating else as_tensor(out)
-    forward, backward = ({}, {}) if allocating else ({"out": out}, {"grad_input": out})
+    aten = torch.ops.aten
+    forward, backward = ({}, {}) if out is None else ({"out": out}, {"grad_input": out})
     signs = dy.flip(0) if name == "ReluGradV2" else None
     return {
         "Relu": lambda: torch.clamp_min(x, 0, **forward),
@@ -99,4 +97,4 @@ def gelu_table(names: list[str]) -> Iterator[Row]:
 TABLES = {dtype: functools.partial(torch_table, dtype=dtype) for dtype in DTYPES} | {"copy": gelu_table}
 
 if __name__ == "__main__":
-    main(__doc__, TABLES, ACTIVATIONS, "benchmarks/activations.md")
+    main(__doc__, TABLES, [case.name for case in ACTIVATIONS], "benchmarks/activations.md")

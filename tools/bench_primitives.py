@@ -155,16 +155,16 @@ TABLES = {
 }
 
 
-def main(description: str, tables: dict[str, Any], cases: list[Case], page: str) -> None:
+def main(description: str, tables: dict[str, Any], subjects: list[str], page: str) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", default="", help=f"a pattern for 'TABLE NAME', where TABLE is one of {list(tables)}")
     parser.add_argument("--write", action="store_true", help=f"put the tables in docs/{page}")
     options = parser.parse_args()
     for table, rows in tables.items():
-        names = [case.name for case in cases if re.search(options.only, f"{table} {case.name}")]
+        names = [name for name in subjects if re.search(options.only, f"{table} {name}")]
         if names and (measured := list(rows(names))):
             publish(measured, table, page if options.write else None)
 
 
 if __name__ == "__main__":
-    main(__doc__, TABLES, PRIMITIVES, "benchmarks/primitives.md")
+    main(__doc__, TABLES, [case.name for case in PRIMITIVES], "benchmarks/primitives.md")

@@ -90,10 +90,10 @@ def take_step(batch: Batch, clips: bool, peers: Peers | None = None, stacklevel:
         peers.exchange_sums()
         run(batch.table, PHASE_COMBINE, threads)
         peers.exchange_totals(batch.table[:, :3])
+        skipped = batch.finish(run, PHASE_APPLY, threads)
         if peers.factored:
-            run(batch.table, PHASE_APPLY, threads)
             peers.exchange_totals(batch.table[:, 1:2])
-        skipped = batch.finish(run, PHASE_CORRECT if peers.factored else PHASE_APPLY, threads)
+            run(batch.table, PHASE_CORRECT, threads)
         del scratch
     else:
         skipped = batch.finish(run, WHOLE_STEP, threads)

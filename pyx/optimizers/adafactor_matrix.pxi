@@ -184,7 +184,7 @@ cdef void update_short_rows(
     cdef vec flat[TILE / LANES + 1]
     cdef Py_ssize_t columns = plan.job.columns, vectors = ceil_div(count, LANES), i, j
     if 3 * columns > LANES:
-        multiply_factors(<float*>flat, <float*>row_factors, count, column_factors, columns)
+        multiply_factors(<float*>flat, <float*>row_factors, count, column_factors, columns, 1)
     else:  # a transpose is cheaper than a store for each row
         for j in range(columns):
             for i in range(vectors):

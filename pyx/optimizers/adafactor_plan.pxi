@@ -81,7 +81,7 @@ cdef int choose_layout(const Job* job) noexcept nogil:
             return SINGLES
         if rows * columns <= MAX_LINE and (rows < 8 or 2 * columns <= LANES):
             return TINY
-        if rows * columns <= TILE // 2 and 4 <= rows <= MAX_LINE and 2 * columns > LANES:
+        if rows * columns <= TILE // 2 and rows >= 4 and 2 * columns > LANES:
             return SMALL
     if columns < NARROW_COLUMNS and rows >= 2 * max(columns, <Py_ssize_t>LANES):
         return NARROW

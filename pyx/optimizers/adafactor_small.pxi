@@ -55,55 +55,61 @@ cdef inline Squares element_factors(
     return squares
 
 
-cdef inline void factor_slice(
-    int dtype, const Plan* plan, Py_ssize_t slice, float* factors, bint applying
+cdef inline void sum_slices(
+    int dtype, const Plan* plan, Py_ssize_t first, Py_ssize_t count, vec* row_parts, float* column_sums
 ) noexcept nogil:
     """Loads whole vectors, which may run into the next row. A scale of 0 cancels those lanes."""
     cdef const char* grad = plan.job.operands[<int>GRAD].data
-    cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns, start = slice * rows * columns, index, i, j
-    cdef Py_ssize_t size = plan.job.size
-    cdef vec row_sums[MAX_LINE]
-    cdef vec row_factors[MAX_LINE / LANES]
-    cdef vec column_factors[TILE / LANES]
-    cdef vec scale, g, sums, total = splat(0)
-    for j from 0 <= j < columns by LANES:
-        scale, sums = first_lanes(columns - j, splat(plan.job.grad_scale), splat(0)), splat(0)
-        for i in range(rows):
-            index = start + i * columns + j
-            g = load(grad, dtype, index, size - index) * scale
-            row_sums[i] = row_sums[i] + g * g if j else g * g
-            sums += g * g
-        sums = advance(plan.averaging, plan.shared, slice * columns + j, columns - j, sums, applying)
-        column_factors[j // LANES] = vrsqrt(sums)
-    for i from 0 <= i < rows by LANES:
-        for j in range(rows, i + LANES):
-            row_sums[j] = splat(0)
-        sums = advance(plan.averaging, plan.own, slice * rows + i, rows - i, sum_each(&row_sums[i]), applying)
-        total += first_lanes(rows - i, sums, splat(0))
-        row_factors[i // LANES] = vrsqrt(sums)
-    total = vmax(splat(FLOOR), splat(sum_lanes(total) * plan.shared.share))
-    total *= vrsqrt(total)
-    for i in range(ceil_div(rows, LANES)):
-        row_factors[i] *= total
-    multiply_factors(factors, <float*>row_factors, rows, <float*>column_factors, columns)
+    cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns, size = plan.job.size, slice, index, i, j
+    cdef vec scale, g, sums
+    for j from (columns - 1) // LANES * LANES >= j >= 0 by LANES:  # backwards, for the same reason
+        scale, index = first_lanes(columns - j, splat(plan.job.grad_scale), splat(0)), first * rows * columns + j
+        for slice in range(count):
+            sums = splat(0)
+            for i in range(slice * rows, (slice + 1) * rows):
+                fetch(element(grad, dtype, index) + 2 * STREAM_AHEAD, dtype, 1)
+                g = load(grad, dtype, index, size - index) * scale
+                row_parts[i] = g * g if j + LANES >= columns else row_parts[i] + g * g
+                sums, index = sums + g * g, index + columns
+            store(column_sums, F32, slice * columns + j, LANES, sums)
 
 
 cdef inline Squares slice_factors(
     const Plan* plan, Py_ssize_t first, Py_ssize_t count, vec* factors, bint applying
 ) noexcept nogil:
+    """Each stage runs over all the slices. One slice alone is a long chain of latencies."""
     cdef Operand grad = plan.job.operands[<int>GRAD]
-    cdef Py_ssize_t area = plan.job.rows * plan.job.columns, i
+    cdef Py_ssize_t rows = plan.job.rows, columns = plan.job.columns, area = rows * columns, slice, i
+    cdef vec row_parts[TILE / LANES + LANES]
+    cdef vec statistics[TILE / LANES]
+    cdef vec row_factors[TILE / LANES]
+    cdef vec column_factors[TILE / LANES]
     cdef Squares squares = Squares(splat(0), splat(0), splat(plan.unit))
-    cdef vec g
-    for i in range(count):
-        fetch(element(grad.data, grad.dtype, (first + count + i) * area), grad.dtype, area)
-        if grad.dtype == F32:
-            factor_slice(F32, plan, first + i, <float*>factors + i * area, applying)
-        else:
-            factor_slice(grad.dtype, plan, first + i, <float*>factors + i * area, applying)
+    cdef vec value
+    if grad.dtype == F32:
+        sum_slices(F32, plan, first, count, row_parts, <float*>column_factors)
+    else:
+        sum_slices(grad.dtype, plan, first, count, row_parts, <float*>column_factors)
+    for i in range(count * rows, round_up(count * rows, LANES)):
+        row_parts[i] = splat(0)
+    for i from 0 <= i < count * rows by LANES:
+        value = advance(plan.averaging, plan.own, first * rows + i, count * rows - i, sum_each(&row_parts[i]), applying)
+        statistics[i // LANES], row_factors[i // LANES] = value, vrsqrt(value)
+    for i from 0 <= i < count * columns by LANES:
+        value = column_factors[i // LANES]
+        value = advance(plan.averaging, plan.shared, first * columns + i, count * columns - i, value, applying)
+        column_factors[i // LANES] = vrsqrt(value)
+    for slice in range(count):
+        value = splat(0)
+        for i from 0 <= i < rows by LANES:
+            value += load(statistics, F32, slice * rows + i, rows - i)
+        multiply_factors(
+            <float*>factors + slice * area, <float*>row_factors + slice * rows, rows,
+            <float*>column_factors + slice * columns, columns, sqrtf(max(sum_lanes(value) * plan.shared.share, FLOOR)),
+        )
     for i from 0 <= i < (0 if applying else count * area) by LANES:
-        g = load(grad.data, grad.dtype, first * area + i, count * area - i) * splat(plan.job.grad_scale)
-        count_squares(&squares, g, load(factors, F32, i, count * area - i))
+        value = load(grad.data, grad.dtype, first * area + i, count * area - i) * splat(plan.job.grad_scale)
+        count_squares(&squares, value, load(factors, F32, i, count * area - i))
     return squares
 
 

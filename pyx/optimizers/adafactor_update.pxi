@@ -149,12 +149,12 @@ cdef inline void update_flat(const Plan* plan, Rectangle place, const float* fac
 
 
 cdef inline void multiply_factors(
-    float* out, const float* row_factors, Py_ssize_t rows, const float* column_factors, Py_ssize_t columns
+    float* out, const float* row_factors, Py_ssize_t rows, const float* column_factors, Py_ssize_t columns, float scale
 ) noexcept nogil:
     """The outer product, flat. Stores spill into the next row, where later ones cover them, and past the end."""
     cdef Py_ssize_t i, j
     cdef vec factors
     for j from (columns - 1) // LANES * LANES >= j >= 0 by LANES:
-        factors = load(column_factors, F32, j, columns - j)
+        factors = load(column_factors, F32, j, columns - j) * splat(scale)
         for i in range(rows):
             store(out, F32, i * columns + j, LANES, factors * splat(row_factors[i]))

@@ -1,0 +1,140 @@
+"""Every public function and class, in each dtype, on inputs that nothing was tuned to, on AVX-512 and AVX2."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import fastadafactor as fa
+from fastadafactor import _native
+from tests.kernel_inputs import kernel_inputs
+from tests.primitive_table import ACTIVATIONS, ARRAYS, BY_NAME, PRIMITIVES
+from tests.support import normal
+
+from . import bench_activations, bench_fuse, bench_primitives
+from .bench_primitives import Call, Row, bound, main
+from .harness import compare
+from .peers import LR
+from .tables import tensor
+
+INPUTS = {"tiny": (5, 7), "odd": (337, 211), "strided": (613, 389), "large": (2711, 1409)}
+CLASSES = [f"{prefix}{kind}" for kind in ("Adafactor", "AdamW", "Lamb") for prefix in ("fa.", "fa.torch.")]
+KERNELS = ["fa.FusedAdaFactor", "fa.FusedAdaFactorWithGlobalNorm", "fused_ada_factor", "lamb"]
+REDUCTIONS = ["layer_norm", "layer_norm_grad", "reduce_sum", "reduce_mean"]
+ACTIVATION_NAMES = [case.name for case in ACTIVATIONS]
+SUBJECTS = [*CLASSES, *KERNELS, *REDUCTIONS, "fa.fuse", *ACTIVATION_NAMES, *(case.name for case in PRIMITIVES)]
+
+
+def laid_out(array: Any, kind: str) -> Any:
+    """A strided input is the left half of a matrix twice as wide."""
+    if kind != "strided" or array.ndim != 2:
+        return array
+    doubled = np.hstack([array, array]) if isinstance(array, np.ndarray) else array.repeat(1, 2)
+    return doubled[:, : array.shape[1]]
+
+
+def parameter(kind: str, dtype: str) -> Any:
+    param = tensor(normal(INPUTS[kind], dtype)).requires_grad_()
+    param.grad = laid_out(tensor(normal(INPUTS[kind], dtype, seed=1)), kind)
+    return [param]
+
+
+def elementwise_values(name: str, kind: str, dtype: str) -> dict[str, Any]:
+    if name in ACTIVATION_NAMES:
+        return bench_activations.arguments(name, list(INPUTS[kind]), dtype)[0]
+    return bench_primitives.arguments(BY_NAME[name], INPUTS[kind], dtype)
+
+
+def ours(name: str, kind: str, dtype: str) -> Call:
+    shape = INPUTS[kind]
+    x, given = normal(shape, dtype), laid_out(normal(shape, dtype, seed=1), kind)
+    gamma, statistic = x[0].copy(), np.ones(shape[0], np.float32)
+    if name in BY_NAME:
+        case, values = BY_NAME[name], elementwise_values(name, kind, dtype)
+        read = {key: laid_out(values[key], kind) for key in ARRAYS & values.keys() - set(case.updated)}
+        return bound(case, values | read)
+    if name.startswith("fa.torch."):
+        import fastadafactor.torch
+
+        return getattr(fastadafactor.torch, name.removeprefix("fa.torch."))(parameter(kind, dtype), lr=LR).step
+    if name in CLASSES:
+        return functools.partial(getattr(fa, name.removeprefix("fa."))([x], lr=LR).step, [given])
+    if name == "fa.fuse":
+        return functools.partial(fa.fuse(bench_fuse.adam), np, given, x, x * x + 1, x.copy())
+    inputs = list(kernel_inputs(shape, dtype, gradient=given, lr=np.float32(LR)).values())
+    if name.startswith("fa.Fused"):
+        kernel = getattr(fa, name.removeprefix("fa."))(shape, dtype)
+        return functools.partial(kernel.launch, [*inputs, np.float32(2)][: kernel.input_count])
+    arguments = {
+        "fused_ada_factor": inputs,
+        "lamb": (x, np.zeros(shape, np.float32), np.zeros(shape, np.float32), LR, 0.9, 0.99, 1e-6, 0.0, 9, given),
+        "layer_norm": (given, gamma, gamma),
+        "layer_norm_grad": (given, x, gamma, statistic, statistic),
+        "reduce_sum": (given, 0),
+        "reduce_mean": (given, 1),
+    }
+    return functools.partial(getattr(fa.ops, name), *arguments[name])
+
+
+def ours_on_avx2(name: str, kind: str, dtype: str) -> Call | None:
+    if "avx512" not in _native.available_isas:
+        return None
+    _native.use_isa("avx2")
+    return ours(name, kind, dtype)
+
+
+def reference(name: str, kind: str, dtype: str) -> Call:
+    import pytorch_optimizer
+    import torch
+    import transformers
+
+    shape = INPUTS[kind]
+    if name in ACTIVATION_NAMES:
+        values = elementwise_values(name, kind, dtype)
+        given = {key: laid_out(tensor(values[key]), kind) for key in ("x", "dy", "w") if key in values}
+        return bench_activations.torch_kernel(name, None, **given)
+    if name in BY_NAME:
+        other = bench_primitives.memory_floor if kind == "large" else bench_primitives.numpy_formula
+        return other(name, list(shape), dtype)
+    if name == "fa.fuse":
+        x = normal(shape, dtype)
+        return functools.partial(bench_fuse.adam, np, laid_out(x, kind), x, x * x + 1, x)
+    params = parameter(kind, dtype)
+    if name.endswith("AdamW"):
+        # torch's fused step misreads a strided gradient.
+        return torch.optim.AdamW(params, lr=LR, fused=kind != "strided").step
+    if name.lower().endswith("lamb"):
+        return pytorch_optimizer.Lamb(params, lr=LR).step
+    if name not in REDUCTIONS:
+        return transformers.optimization.Adafactor(params, lr=LR, relative_step=False).step
+    x, given, gamma = params[0].detach(), params[0].grad, params[0].detach()[0].clone()
+    statistics = torch.native_layer_norm(x, gamma.shape, gamma, gamma, 1e-7)[1:]
+    backward = torch.ops.aten.native_layer_norm_backward.default
+    return {
+        "layer_norm": lambda: torch.layer_norm(given, gamma.shape, gamma, gamma),
+        "layer_norm_grad": lambda: backward(given, x, gamma.shape, *statistics, gamma, gamma, [True] * 3),
+        "reduce_sum": lambda: given.sum(0),
+        "reduce_mean": lambda: given.mean(1),
+    }[name]
+
+
+def speed_up(ratio: float) -> str:
+    return f"**{ratio:.2f}**" if ratio < 0.995 else f"{ratio:.{1 if ratio < 10 else 0}f}"
+
+
+def table(names: list[str], dtype: str) -> Iterator[Row]:
+    contenders = {"reference": reference, "best": ours, "avx2": ours_on_avx2}
+    timings = compare(contenders, [(name, kind, dtype) for name in names for kind in INPUTS], seconds=0.03)
+    for name in names:
+        row = {"Function": name}
+        for kind, times in zip(INPUTS, timings, strict=False):
+            other = times.pop("reference")
+            row[kind] = " / ".join(speed_up(other / own) for own in times.values())
+        yield row
+
+
+TABLES = {dtype: functools.partial(table, dtype=dtype) for dtype in ("float32", "float16", "bfloat16")}
+
+if __name__ == "__main__":
+    main(__doc__, TABLES, SUBJECTS, "benchmarks/sweep.md")
