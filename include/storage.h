@@ -54,6 +54,15 @@ INLINE hvec load_halves(const void *from, ptrdiff_t count) {
     if (count >= LANES) memcpy(&value, from, sizeof value);
 #if LANES == 16
     else value = (hvec)_mm256_maskz_loadu_epi16(first_mask(count), from);
+#elif LANES == 8
+    else { /* in registers: a vector put together in memory cannot be loaded until those stores retire */
+        value = (hvec)_mm_maskload_epi32(from, _mm_cmpgt_epi32(_mm_set1_epi32(count), _mm_setr_epi32(1, 3, 5, 7)));
+        if (count & 1) {
+            uint16_t last;
+            memcpy(&last, (const char *)from + 2 * (count - 1), sizeof last);
+            value |= (hvec)((hvec){1, 2, 3, 4, 5, 6, 7, 8} == (uint16_t)count) & last;
+        }
+    }
 #else
     else copy_short((char *)&value, from, 2 * count, sizeof value);
 #endif
