@@ -34,7 +34,7 @@ def sigmoid(x):
 
 
 def assign(s):
-    s.var = s.value
+    s.var = s.value.copy()
 
 
 def assign_sub(s):

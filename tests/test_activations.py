@@ -146,3 +146,17 @@ def test_transposed_inputs_keep_their_layout():
     assert got.strides == x.strides
     assert_same_bits(got, fa.ops.gelu_grad(dy.copy(), x.copy()))
     assert_same_bits(fa.ops.gelu_grad(dy.copy(), x), got)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(3, 70), (700, 401), (4, 5, 100)], ids=str)
+def test_slices_of_rows_give_the_same_bits(isa, dtype, shape):
+    wide = normal((*shape[:-1], 2 * shape[-1] + 3), dtype)
+    dy, x = wide[..., 1 : shape[-1] + 1], wide[..., -shape[-1] :]
+    assert_same_bits(fa.ops.gelu_grad(dy, x), fa.ops.gelu_grad(dy.copy(), x.copy()))
+    var, twin = normal(shape, dtype, seed=1), normal(shape, dtype, seed=1)
+    assert_same_bits(fa.ops.assign_sub(var, x), fa.ops.assign_sub(twin, x.copy()))
+    with pytest.raises(ValueError, match="overlap"):
+        fa.ops.relu(wide[..., : shape[-1]], out=wide.ravel()[: x.size].reshape(shape))
+    with pytest.raises(ValueError, match="overlap"):
+        fa.ops.assign_sub(wide.ravel()[-x.size :].reshape(shape), x)

@@ -18,7 +18,7 @@ from .harness import compare
 from .peers import LR
 from .tables import tensor
 
-INPUTS = {"tiny": (5, 7), "odd": (337, 211), "strided": (613, 389), "large": (2711, 1409)}
+INPUTS = {"tiny": (5, 7), "odd": (337, 211), "strided": (613, 389), "large": (2711, 1410)}
 CLASSES = [f"{prefix}{kind}" for kind in ("Adafactor", "AdamW", "Lamb") for prefix in ("fa.", "fa.torch.")]
 KERNELS = ["fa.FusedAdaFactor", "fa.FusedAdaFactorWithGlobalNorm", "fused_ada_factor", "lamb"]
 REDUCTIONS = ["layer_norm", "layer_norm_grad", "reduce_sum", "reduce_mean"]

@@ -1,6 +1,7 @@
 # Turns a Python call into a job. It accepts plainly clean arguments and declines all else; fa.ops then names the fault.
 cimport numpy as cnp
 from arrays cimport dtype_tag
+from axes cimport Axes, append_axis, clear_axes
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.math cimport NAN
@@ -51,6 +52,31 @@ cpdef bint is_clean(value, bint subclass=False) noexcept:
     return F32 <= dtype_tag(<cnp.ndarray>value) <= BF16 and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
 
 
+cdef Py_ssize_t row_stride(value) noexcept:
+    """Elements from row to row, if the array is a slice of long rows that a loop can read in place; else 0."""
+    cdef cnp.ndarray array = <cnp.ndarray>value
+    cdef Axes rows
+    if not cnp.PyArray_CheckExact(value) or cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_NDIM(array) < 2:
+        return 0
+    cdef int last = cnp.PyArray_NDIM(array) - 1, size = cnp.PyArray_ITEMSIZE(array), axis
+    if not (F32 <= dtype_tag(array) <= BF16 and cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_ALIGNED)):
+        return 0
+    if cnp.PyArray_STRIDE(array, last) != size or cnp.PyArray_DIM(array, last) < ROW_COST:
+        return 0
+    clear_axes(&rows)
+    for axis in range(last):
+        append_axis(&rows, cnp.PyArray_DIM(array, axis), cnp.PyArray_STRIDE(array, axis))
+    return rows.stride[0] // size if rows.count == 1 and rows.stride[0] > 0 else 0
+
+
+cdef char* end_of(cnp.ndarray array) noexcept:
+    cdef Py_ssize_t stride = row_stride(array), width
+    if not stride:
+        return cnp.PyArray_BYTES(array) + cnp.PyArray_NBYTES(array)
+    width = cnp.PyArray_DIM(array, cnp.PyArray_NDIM(array) - 1)
+    return element(cnp.PyArray_BYTES(array), dtype_tag(array), (cnp.PyArray_SIZE(array) // width - 1) * stride + width)
+
+
 cdef double as_number(value) except? -1:
     """NaN for anything unusual."""
     cdef int overflow
@@ -64,9 +90,7 @@ cdef double as_number(value) except? -1:
 
 
 cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
-    cdef char* first = cnp.PyArray_BYTES(a)
-    cdef char* second = cnp.PyArray_BYTES(b)
-    return max(first, second) < min(first + cnp.PyArray_NBYTES(a), second + cnp.PyArray_NBYTES(b))
+    return max(cnp.PyArray_BYTES(a), cnp.PyArray_BYTES(b)) < min(end_of(a), end_of(b))
 
 
 cdef bint has_rows(cnp.ndarray gradient, cnp.ndarray table, Py_ssize_t count) noexcept:
@@ -117,7 +141,7 @@ cdef object sorted_keys(Job* job, cnp.ndarray indices, Py_ssize_t rows):
 
 
 cdef bint in_same_place(cnp.ndarray a, cnp.ndarray b) noexcept:
-    return cnp.PyArray_BYTES(a) == cnp.PyArray_BYTES(b) and dtype_tag(a) == dtype_tag(b)
+    return cnp.PyArray_BYTES(a) == cnp.PyArray_BYTES(b) and dtype_tag(a) == dtype_tag(b) and not row_stride(b)
 
 
 cdef object empty_like(array):
@@ -197,13 +221,15 @@ cdef class Plan:
         cdef const Parameter* parameter
         cdef int i
         cdef cnp.ndarray lead = <cnp.ndarray>values[self.lead], value, indices
-        if not is_clean(lead, checked):
+        if not cnp.PyArray_Check(lead):
             return False
         for i in range(self.count):
             parameter, value = &self.parameters[i], <cnp.ndarray>values[i]
             if parameter.kind > RESULT or parameter.kind == RESULT and value is None:
                 continue
-            if not is_clean(value, checked) or parameter.float32 and dtype_tag(value) != F32:
+            if not (is_clean(value, checked) or parameter.kind == INPUT and self.indices < 0 and row_stride(value)):
+                return False
+            if parameter.float32 and dtype_tag(value) != F32:
                 return False
             if parameter.kind != INPUT and not cnp.PyArray_ISWRITEABLE(value):
                 return False
@@ -240,6 +266,7 @@ cdef class Plan:
         cdef Constants constants
         cdef const Parameter* parameter
         cdef list values = [*arguments, *self.absent]
+        cdef Py_ssize_t stride
         cdef int i
         assert len(values) == self.count
         if not (self.read_scalars(values, &constants) and self.arrays_fit(values, checked)):
@@ -256,12 +283,16 @@ cdef class Plan:
             if keys is None:
                 return None
         for i in range(self.count):
+            if self.parameters[i].kind == INPUT and row_stride(values[i]):
+                job.traversal, job.width = ROWS, cnp.PyArray_DIM(lead, cnp.PyArray_NDIM(lead) - 1)
+        for i in range(self.count):
             parameter = &self.parameters[i]
             if parameter.kind == RESULT and values[i] is None:
                 values[i] = empty_like(values[parameter.like])
             if parameter.kind <= RESULT:
                 array = <cnp.ndarray>values[i]
-                bind(&job, parameter.slot, parameter.kind, cnp.PyArray_BYTES(array), dtype_tag(array), job.width)
+                stride = row_stride(array) or job.width
+                bind(&job, parameter.slot, parameter.kind, cnp.PyArray_BYTES(array), dtype_tag(array), stride)
         launch(&job, threads)
         return values[self.results[0]] if len(self.results) == 1 else tuple([values[i] for i in self.results])
 

@@ -42,15 +42,16 @@ cdef inline void adam_vector(
 
 
 cdef inline void adam_block_as(int dtype, Adam adam, Py_ssize_t block, bint applying) noexcept nogil:
-    cdef Py_ssize_t index = block * BLOCK, block_end = min(index + BLOCK, adam.size), end
+    cdef Range part = nth_range(block, flat_block(adam.size), adam.size)
+    cdef Py_ssize_t index = part.start, end
     cdef uvec counter = noise_counter(adam.weights.noise_key, index)
     cdef Totals totals = Totals(0, 0, 0)
     cdef AdamSquares squares
     if dtype != ANY:
         adam.weights.dtype = adam.grad.dtype = dtype
         adam.first.dtype, adam.peak.data = F32, NULL
-    while index < block_end:
-        squares, end = AdamSquares(splat(0), splat(0), splat(0)), min(index + CHUNK, block_end)
+    while index < part.stop:
+        squares, end = AdamSquares(splat(0), splat(0), splat(0)), min(index + CHUNK, part.stop)
         while index + LANES <= end:
             prefetch_far(element(adam.grad.data, adam.grad.dtype, index) + STREAM_AHEAD)
             prefetch_far(element(adam.weights.data, adam.weights.dtype, index) + STREAM_AHEAD)
@@ -93,7 +94,7 @@ cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
     cdef const Settings* settings = job.settings
     cdef const Operand* operands = job.operands
     cdef double root = sqrt(1 - pow(settings.beta2, job.step)), rate = settings.lr
-    cdef Py_ssize_t blocks = ceil_div(job.size, BLOCK)
+    cdef Py_ssize_t blocks = flat_blocks(job.size)
     cdef Weights weights = weights_of(job, 0)
     cdef Adam adam = Adam(
         weights, operands[<int>GRAD], operands[<int>EXP_AVG], operands[<int>EXP_AVG_SQ],
@@ -112,5 +113,5 @@ cdef bint step_adam(Job* job, int phases, float* scratch, int threads) noexcept 
         rate *= sqrt(job.totals.param_squares / job.totals.update_squares)
     adam.weights = weights_of(job, rate * settings.weight_decay)
     adam.rate = rate
-    run_tasks(update_adam_block, &adam, blocks, threads, True)
+    run_tasks(update_adam_block, &adam, blocks, threads, job.size > 16 * BLOCK)
     return True

@@ -5,17 +5,26 @@ cdef struct Norm:
     Totals* totals  # for each block
 
 
+cdef inline Py_ssize_t flat_block(Py_ssize_t size) noexcept nogil:
+    """Few large blocks would load the threads unevenly."""
+    return BLOCK if size > 16 * BLOCK else BLOCK // 8
+
+
+cdef inline Py_ssize_t flat_blocks(Py_ssize_t size) noexcept nogil:
+    return ceil_div(size, flat_block(size))
+
+
 cdef inline Py_ssize_t totals_scratch(const Job* job) noexcept nogil:
-    return round_up(ceil_div(job.size, BLOCK) * sizeof(Totals) // 4, CACHE_LINE)
+    return round_up(flat_blocks(job.size) * sizeof(Totals) // 4, CACHE_LINE)
 
 
 cdef void measure_block(const void* context, Py_ssize_t block) noexcept nogil:
     cdef const Norm* norm = <Norm*>context
-    cdef Py_ssize_t count = min(norm.grad.size - block * BLOCK, <Py_ssize_t>BLOCK)
-    norm.totals[block] = Totals(sum_squares(norm.grad, block * BLOCK, count), 0, 0)
+    cdef Range part = nth_range(block, flat_block(norm.grad.size), norm.grad.size)
+    norm.totals[block] = Totals(sum_squares(norm.grad, part.start, part.stop - part.start), 0, 0)
 
 
 cdef void measure_gradient(Job* job, float* scratch, int threads) noexcept nogil:
     cdef Norm norm = Norm(&job.operands[<int>GRAD], <Totals*>scratch)
-    run_tasks(measure_block, &norm, ceil_div(job.size, BLOCK), threads)
-    job.totals = add_totals(norm.totals, ceil_div(job.size, BLOCK))
+    run_tasks(measure_block, &norm, flat_blocks(job.size), threads)
+    job.totals = add_totals(norm.totals, flat_blocks(job.size))
