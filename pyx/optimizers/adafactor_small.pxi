@@ -187,8 +187,13 @@ cdef inline Squares tiny_factors(
         fetch_next_panel(row_lines, group)
         fetch_next_panel(column_lines, group)
         slices = Slices(&elements[group], &state[group], &column_state[group], stride)
-        if rows == columns == 3:  # the usual convolution is compiled with its loops unrolled
+        # The usual convolutions are compiled with their loops unrolled.
+        if rows == columns == 3:
             factor_slices(plan, slices, 3, 3, &squares, applying)
+        elif rows == columns == 2:
+            factor_slices(plan, slices, 2, 2, &squares, applying)
+        elif rows == columns == 5:
+            factor_slices(plan, slices, 5, 5, &squares, applying)
         else:
             factor_slices(plan, slices, rows, columns, &squares, applying)
     if applying:

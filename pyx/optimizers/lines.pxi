@@ -61,6 +61,8 @@ cdef inline void move_lines(Lines lines, bint to_rows) noexcept nogil:
         move_tiles(lines, 9, to_rows)
     elif lines.width == 16:
         move_tiles(lines, 16, to_rows)
+    elif lines.width == 25:
+        move_tiles(lines, 25, to_rows)
     else:
         move_tiles(lines, lines.width, to_rows)
     if rest:
