@@ -79,7 +79,7 @@ def test_infinities_give_the_limits_and_every_nan_is_passed_on(name, dtype, isa)
 
 
 def test_relu6_grad_includes_six_but_not_zero():
-    x = np.float32([0, 1e-45, 6, np.nextafter(np.float32(6), 7)])
+    x = np.float32([0, 1e-45, 6, np.nextafter(np.float32(6), np.float32(7))])
     assert fa.ops.relu6_grad(np.full(4, 3, np.float32), x).tolist() == [0, 3, 3, 0]
 
 

@@ -40,7 +40,7 @@ def test_import_is_light_and_keeps_subnormals():
         import sys, numpy as np, fastadafactor as fa
         fa.Adafactor([np.ones((300, 300), np.float32)]).step([np.ones((300, 300))])
         assert not {"torch", "ml_dtypes"} & set(sys.modules)
-        assert (np.float32(1e-40) * 1).view(np.uint32) != 0
+        assert (np.float32(1e-40) * np.float32(1)).view(np.uint32) != 0
     """)
 
 

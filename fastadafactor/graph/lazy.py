@@ -192,7 +192,8 @@ def _add_methods() -> None:
         setattr(Traced, f"__{function.__name__}__", _operator(function, None))
     setattr(TracedScalar, "__hash__", _operator(hash, None))  # noqa: B010
     setattr(TracedScalar, "__iter__", None)  # noqa: B010
-    for name in ("copy", "deepcopy", "contains", "reduce_ex", "dlpack", "dlpack_device", "buffer", "array_namespace"):
+    # Not __buffer__: from Python 3.12, NumPy would take that in place of __array__.
+    for name in ("copy", "deepcopy", "contains", "reduce_ex", "dlpack", "dlpack_device", "array_namespace"):
         if hasattr(np.ndarray, f"__{name}__"):
             owner = Traced if hasattr(np.generic, f"__{name}__") else TracedArray
             setattr(owner, f"__{name}__", partialmethod(Traced._call, f"__{name}__"))
