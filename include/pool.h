@@ -6,12 +6,10 @@
 #include <omp.h>
 #define HAS_OPENMP 1
 static inline int pool_size(void) { return omp_get_max_threads(); }
-static inline int team_size(void) { return omp_get_num_threads(); }
 static inline int processor_count(void) { return omp_get_num_procs(); }
 #else
 #define HAS_OPENMP 0
 static inline int pool_size(void) { return 1; }
-static inline int team_size(void) { return 1; }
 static inline int processor_count(void) { return 1; }
 #endif
 

@@ -1,6 +1,7 @@
 # Facts about NumPy arrays, read without the buffer protocol, which is slow and rejects 16-bit floats.
 cimport numpy as cnp
 from dtype cimport BF16, F16, F32, F64, UNSUPPORTED
+from extents cimport Extent, meet, strided_extent
 
 
 cdef inline int dtype_tag(cnp.ndarray array) noexcept:
@@ -17,3 +18,14 @@ cdef inline int dtype_tag(cnp.ndarray array) noexcept:
     if cnp.PyArray_ISUSERDEF(array) and array.descr.type == c"E" and cnp.PyArray_ITEMSIZE(array) == 2:
         return BF16
     return UNSUPPORTED
+
+
+cdef inline Extent extent_of(cnp.ndarray array) noexcept:
+    return strided_extent(
+        cnp.PyArray_DATA(array), cnp.PyArray_ITEMSIZE(array), cnp.PyArray_NDIM(array),
+        <Py_ssize_t*>cnp.PyArray_DIMS(array), <Py_ssize_t*>cnp.PyArray_STRIDES(array),
+    )
+
+
+cdef inline bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
+    return meet(extent_of(a), extent_of(b))

@@ -3,16 +3,15 @@
 Both entry points are gates: they return None unless every argument is plainly right and in the layout that they read.
 """
 cimport numpy as cnp
-from arrays cimport dtype_tag
+from arrays cimport dtype_tag, overlap
 from dtype cimport BF16, F16, F32, item_size
 from libc.float cimport FLT_MAX
 from libc.math cimport INFINITY, sqrt, sqrtf
 from libc.string cimport memcpy, memset
 from new_arrays cimport new_array
 from output cimport finish_streaming, store_output
+from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
 from vec cimport LANES, element, first_lanes, load, madd, prefetch, splat, store, sum_lanes, vec
-
-include "tasks.pxi"
 
 cnp.import_array()
 

@@ -1,9 +1,8 @@
 """C-contiguous copies of strided arrays."""
 cimport numpy as cnp
+from axes cimport Axes, append_axis, clear_axes
 from new_arrays cimport new_array
-
-include "tasks.pxi"
-include "strided.pxi"
+from strided cimport copy_strided
 
 cnp.import_array()
 

@@ -1,6 +1,6 @@
 """The Adafactor, AdamW and LAMB steps, over a table of jobs that batch.pyx has filled."""
 
-from cython.parallel cimport parallel, threadid
+from cython.parallel cimport parallel, prange, threadid
 from dtype cimport BF16, F16, F32, F64, item_size
 from formulas cimport moving_average
 from job cimport (
@@ -11,18 +11,18 @@ from job cimport (
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport fabs, pow, sqrt, sqrtf
 from libc.stdint cimport uint32_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from rounding cimport next_counter, noise_counter, store_stochastic, uvec
+from strided cimport copy_strided
+from tasks cimport Range, ceil_div, member_starts, nth_range, run_tasks, team_starts, threads_worth_using
 from transpose cimport sum_each, transpose
 from vec cimport (
-    LANES, element, first_lanes, largest_finite, less, load, madd, max_lanes, splat, store,
+    LANES, element, first_lanes, largest_finite, less, load, madd, max_lanes, prefetch_far, splat, store,
     sum_lanes, vec, vmax, vmin, vrsqrt, vsqrt, where,
 )
 
 from numpy import empty, float32
 
-include "tasks.pxi"
-include "strided.pxi"
 include "optimizers/blocks.pxi"
 include "optimizers/squares.pxi"
 include "optimizers/norm.pxi"

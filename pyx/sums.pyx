@@ -6,11 +6,10 @@ from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 from new_arrays cimport new_array
+from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
 from transpose cimport transpose
 from vec cimport LANES, load, madd, prefetch, splat, store, vec
 from wide cimport load_wide, store_wide, to_wide, wide, wide_add, wide_total, wide_zero
-
-include "tasks.pxi"
 
 cnp.import_array()
 

@@ -1,15 +1,14 @@
 # Turns a Python call into a job. It accepts plainly clean arguments and declines all else; fa.ops then names the fault.
 cimport numpy as cnp
-from arrays cimport dtype_tag
+from arrays cimport dtype_tag, overlap
 from axes cimport Axes, append_axis, clear_axes
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.math cimport NAN
 from libc.stdint cimport INT64_MAX, int32_t
 
-from functools import cache
-
 import numpy as np
+
+from . import constants as enums
 
 cnp.import_array()
 
@@ -17,10 +16,6 @@ cdef enum:
     MAX_ARGUMENTS = 20
 
 cdef frozenset REAL_TYPES = frozenset({float, np.float16, np.float32, np.float64, np.int32, np.int64})
-
-
-cpdef enum:
-    INPUT, UPDATED, RESULT, INDICES, NUMBER, FLAG
 
 
 cdef struct Parameter:
@@ -31,18 +26,17 @@ cdef struct Parameter:
     double low, high, excluded
 
 
-cdef dict LOOPS = {name.removesuffix("_loop"): capsule for name, capsule in globals()["__pyx_capi__"].items()}
+cdef dict LOOPS = optimizer_loops() | activation_loops()
+cdef dict CONSTANTS = {name.lower(): value for name, value in vars(enums).items()}
 
 
-@cache
-def constant(name):
+cdef int constant(str name) except -1:
     """A `cpdef` constant, by the name that fa.ops gives it."""
-    return globals()[name.upper()]
+    return CONSTANTS[name]
 
 
 cdef Loop find_loop(str rule) except NULL:
-    capsule = LOOPS[rule]
-    return <Loop>PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))
+    return <Loop><size_t>LOOPS[rule]
 
 
 cpdef bint is_clean(value, bint subclass=False) noexcept:
@@ -69,14 +63,6 @@ cdef Py_ssize_t row_stride(value) noexcept:
     return rows.stride[0] // size if rows.count == 1 and rows.stride[0] > 0 else 0
 
 
-cdef char* end_of(cnp.ndarray array) noexcept:
-    cdef Py_ssize_t stride = row_stride(array), width
-    if not stride:
-        return cnp.PyArray_BYTES(array) + cnp.PyArray_NBYTES(array)
-    width = cnp.PyArray_DIM(array, cnp.PyArray_NDIM(array) - 1)
-    return element(cnp.PyArray_BYTES(array), dtype_tag(array), (cnp.PyArray_SIZE(array) // width - 1) * stride + width)
-
-
 cdef double as_number(value) except? -1:
     """NaN for anything unusual."""
     cdef int overflow
@@ -87,10 +73,6 @@ cdef double as_number(value) except? -1:
         integer = PyLong_AsLongLongAndOverflow(value, &overflow)
         return NAN if overflow else integer
     return value if type(value) in REAL_TYPES else NAN
-
-
-cdef bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
-    return max(cnp.PyArray_BYTES(a), cnp.PyArray_BYTES(b)) < min(end_of(a), end_of(b))
 
 
 cdef bint has_rows(cnp.ndarray gradient, cnp.ndarray table, Py_ssize_t count) noexcept:

@@ -10,15 +10,6 @@ cdef enum:
     STREAMED_BYTES = 24 << 20  # an output that, with its input, outgrows a last-level cache
 
 
-cpdef enum:
-    DENSE
-    ROWS
-    CHANNELS  # dense, but slot W has one value for each row, and starts again after `channels` rows
-    IN_TURN  # indexed rows; a repeated index steps again
-    SUMMED  # indexed rows; the gradients of a repeated index are summed
-    ALL_ROWS  # as SUMMED, and the other rows step with a zero gradient
-
-
 cdef struct Operand:
     int slot
     char* data
@@ -30,7 +21,7 @@ cdef struct Job:
     int traversal
     Frame frame
     Operand operands[MAX_OPERANDS]
-    int operand_count
+    int operand_count, parts
     int aligned_slot  # the output whose stores should not straddle cache lines, or -1
     bint streaming
     Py_ssize_t size, width

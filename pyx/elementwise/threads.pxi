@@ -1,10 +1,4 @@
 # Shares a job among threads. An element's result depends on its own operands alone, so no split changes it.
-from crowding cimport faster_alone, member_starts, team_starts
-from cython.parallel cimport parallel, threadid
-
-
-cdef extern from "pool.h" nogil:
-    int team_size()
 
 cdef enum:
     THREADED_WORK = 1 << 17  # elements of all operands; below it, waking the pool costs more than it saves
@@ -20,8 +14,9 @@ cdef Py_ssize_t boundary(const Job* job, int part, int parts) noexcept nogil:
     return row_of(job, job.key_count * part // parts)
 
 
-cdef void run_part(const Job* job, int part, int parts) noexcept nogil:
-    cdef Py_ssize_t start = boundary(job, part, parts), stop = boundary(job, part + 1, parts)
+cdef void run_part(const void* shared, Py_ssize_t part) noexcept nogil:
+    cdef const Job* job = <const Job*>shared
+    cdef Py_ssize_t start = boundary(job, part, job.parts), stop = boundary(job, part + 1, job.parts)
     cdef Frame frame = job.frame
     if job.traversal == DENSE:
         run_span(job, &frame, start, stop)
@@ -37,7 +32,7 @@ cdef void run_part(const Job* job, int part, int parts) noexcept nogil:
         finish_streaming()
 
 
-cdef void run_job(const Job* job, int threads) noexcept nogil:
+cdef void run_job(Job* job, int threads) noexcept nogil:
     cdef Py_ssize_t work = job.size
     if job.size == 0:
         return
@@ -45,11 +40,6 @@ cdef void run_job(const Job* job, int threads) noexcept nogil:
         work = job.key_count * (job.width + ROW_COST)
     elif job.traversal == ROWS:
         work += job.size // job.width * ROW_COST
-    if threads > 1 and work * job.operand_count >= THREADED_WORK and not faster_alone(work):
-        team_starts()
-        # prange would add a second barrier, which costs as much as a small array's arithmetic.
-        with parallel(num_threads=threads):
-            member_starts()
-            run_part(job, threadid(), team_size())
-    elif work:
-        run_part(job, 0, 1)
+    job.parts = threads if work * job.operand_count >= THREADED_WORK and not faster_alone(work) else 1
+    if work:
+        run_tasks(run_part, job, job.parts, job.parts)

@@ -233,11 +233,6 @@ cdef void forward_in_segments(Forward* job, int threads) noexcept nogil:
     run_tasks(normalize_segment_task, job, job.shape.segments, threads)
 
 
-cdef inline bint overlap(object a, object b) noexcept:
-    cdef Py_ssize_t a_bytes = cnp.PyArray_NBYTES(<cnp.ndarray>a), b_bytes = cnp.PyArray_NBYTES(<cnp.ndarray>b)
-    return data(a) < data(b) + b_bytes and data(b) < data(a) + a_bytes
-
-
 def forward(x, gamma, beta, norm_axis, params_axis, epsilon, out, return_stats, int threads):
     """y, or (y, mean, variance)."""
     cdef Forward job

@@ -1,9 +1,19 @@
-# The optimizers' rules. `api` lists a rule's loop by name, which is how fa.ops finds it.
+# The optimizers' rules. fa.ops finds a rule's loop in the table at the end.
 from formulas cimport moving_average
 from libc.math cimport INFINITY, pow, sqrt
+from rules.vocabulary cimport Cursor, Frame, enabled, read, sweep, write
+from slots cimport (
+    ACCUM, ACCUM_UPDATE, ALPHA, BETA, BETA1, BETA1_POWER, BETA2, BETA2_POWER, DAMPENING, EPSILON, FALLING_RATE,
+    GLOBAL_STEP, GRAD, GRAD_ACCUM, GRAD_SQUARED, INVERSE_ALPHA, INVERSE_LR, L1, L2, L2_FACTOR, L2_SHRINKAGE, LINEAR,
+    LOGBASE, LR, LR_POWER, M, MEAN_GRADIENT, MEAN_SQUARE, MOMENT, MOMENTUM, ONE_MINUS, RHO, ROOT_POWER, SIGN_DECAY,
+    STAT, STEP_SIZE, UNBIAS1, UNBIAS2, UPDATE, UPDATE_RSQRT, UPDATE_SLOTS, USE_NESTEROV, USE_WEIGHT_DECAY, U_NORM, V,
+    VALUE, VAR, VHAT, WEIGHT_DECAY, W_NORM,
+)
+from vec cimport less, madd, splat, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
+from vecmath cimport LOG2_E, is_zero, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign
 
 
-cdef void derive(double* k) noexcept nogil:
+cdef inline void derive(double* k) noexcept nogil:
     """What would otherwise be computed for every vector. A scalar that the operation lacks is 0."""
     if k[GLOBAL_STEP] > 0:
         k[ONE_MINUS + BETA1_POWER] = 1 - pow(k[BETA1], k[GLOBAL_STEP])
@@ -54,7 +64,7 @@ cdef inline void assign(Cursor at, const vec* k) noexcept nogil:
     write(at, VAR, read(at, VALUE))
 
 
-cdef api void assign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void assign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(assign, frame, start, stop)
 
 
@@ -62,7 +72,7 @@ cdef inline void assign_sub(Cursor at, const vec* k) noexcept nogil:
     add(at, VAR, -read(at, VALUE))
 
 
-cdef api void assign_sub_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void assign_sub_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(assign_sub, frame, start, stop)
 
 
@@ -70,7 +80,7 @@ cdef inline void gradient_descent(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[ALPHA], read(at, GRAD))
 
 
-cdef api void gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(gradient_descent, frame, start, stop)
 
 
@@ -78,7 +88,7 @@ cdef inline void proximal_gradient_descent(Cursor at, const vec* k) noexcept nog
     write(at, VAR, l1_step(at, k, k[ALPHA], read(at, GRAD)) * k[L2_FACTOR])
 
 
-cdef api void proximal_gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void proximal_gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(proximal_gradient_descent, frame, start, stop)
 
 
@@ -93,7 +103,7 @@ cdef inline void sgd(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], g)
 
 
-cdef api void sgd_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void sgd_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(sgd, frame, start, stop)
 
 
@@ -103,7 +113,7 @@ cdef inline void momentum(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], madd(k[MOMENTUM], accum, g) if enabled(at, USE_NESTEROV) else accum)
 
 
-cdef api void momentum_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void momentum_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(momentum, frame, start, stop)
 
 
@@ -113,7 +123,7 @@ cdef inline void keras_momentum(Cursor at, const vec* k) noexcept nogil:
     add(at, VAR, madd(k[MOMENTUM], accum, step) if enabled(at, USE_NESTEROV) else accum)
 
 
-cdef api void keras_momentum_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void keras_momentum_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(keras_momentum, frame, start, stop)
 
 
@@ -122,7 +132,7 @@ cdef inline void add_sign(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], g * madd(k[SIGN_DECAY], vsign(g) * vsign(m), k[ALPHA]))
 
 
-cdef api void add_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void add_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(add_sign, frame, start, stop)
 
 
@@ -131,7 +141,7 @@ cdef inline void power_sign(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], g * vexp2(splat(LOG2_E) * k[LOGBASE] * k[SIGN_DECAY] * vsign(g) * vsign(m)))
 
 
-cdef api void power_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void power_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(power_sign, frame, start, stop)
 
 
@@ -146,7 +156,7 @@ cdef inline void adam(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[STEP_SIZE], adam_direction(at, k))
 
 
-cdef api void adam_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void adam_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(adam, frame, start, stop)
 
 
@@ -154,7 +164,7 @@ cdef inline void adam_update(Cursor at, const vec* k) noexcept nogil:
     write(at, UPDATE, -k[STEP_SIZE] * adam_direction(at, k))
 
 
-cdef api void adam_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void adam_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(adam_update, frame, start, stop)
 
 
@@ -162,7 +172,7 @@ cdef inline void adam_weight_decay(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], madd(k[WEIGHT_DECAY], read(at, VAR), adam_direction(at, k)))
 
 
-cdef api void adam_weight_decay_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void adam_weight_decay_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(adam_weight_decay, frame, start, stop)
 
 
@@ -172,7 +182,7 @@ cdef inline void amsgrad(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[STEP_SIZE], over(m, vsqrt(vhat) + k[EPSILON]))
 
 
-cdef api void amsgrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void amsgrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(amsgrad, frame, start, stop)
 
 
@@ -182,7 +192,7 @@ cdef inline void ada_max(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[STEP_SIZE], over(m, v + k[EPSILON]))
 
 
-cdef api void ada_max_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void ada_max_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(ada_max, frame, start, stop)
 
 
@@ -192,7 +202,7 @@ cdef inline void lamb_update(Cursor at, const vec* k) noexcept nogil:
     write(at, UPDATE, over(m, vsqrt(v) + k[EPSILON]) + decay)
 
 
-cdef api void lamb_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void lamb_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(lamb_update, frame, start, stop)
 
 
@@ -204,7 +214,7 @@ cdef inline void lamb_next(Cursor at, const vec* k) noexcept nogil:
     write(at, UPDATE, over(m, vsqrt(v) + k[EPSILON]) + decay)
 
 
-cdef api void lamb_next_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void lamb_next_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(lamb_next, frame, start, stop)
 
 
@@ -212,7 +222,7 @@ cdef inline void lamb_weights(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[STEP_SIZE], read(at, UPDATE))
 
 
-cdef api void lamb_weights_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void lamb_weights_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(lamb_weights, frame, start, stop)
 
 
@@ -223,7 +233,7 @@ cdef inline void adadelta(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], update)
 
 
-cdef api void adadelta_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void adadelta_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(adadelta, frame, start, stop)
 
 
@@ -233,7 +243,7 @@ cdef inline void adagrad(Cursor at, const vec* k) noexcept nogil:
     descend(at, k[LR], over(g, vsqrt(accum) + k[EPSILON]))
 
 
-cdef api void adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(adagrad, frame, start, stop)
 
 
@@ -242,7 +252,7 @@ cdef inline void proximal_adagrad(Cursor at, const vec* k) noexcept nogil:
     write(at, VAR, l1_step(at, k, rate, g) / madd(rate, k[L2], splat(1)))
 
 
-cdef api void proximal_adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void proximal_adagrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(proximal_adagrad, frame, start, stop)
 
 
@@ -252,7 +262,7 @@ cdef inline void adagrad_da(Cursor at, const vec* k) noexcept nogil:
     write(at, VAR, where(is_zero(curvature), read(at, VAR), -k[LR] * z / curvature))
 
 
-cdef api void adagrad_da_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void adagrad_da_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(adagrad_da, frame, start, stop)
 
 
@@ -261,7 +271,7 @@ cdef inline void rms_prop(Cursor at, const vec* k) noexcept nogil:
     add(at, VAR, -write(at, MOMENT, madd(k[MOMENTUM], read(at, MOMENT), over_root(k[LR] * g, variance))))
 
 
-cdef api void rms_prop_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void rms_prop_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(rms_prop, frame, start, stop)
 
 
@@ -273,7 +283,7 @@ cdef inline void centered_rms_prop(Cursor at, const vec* k) noexcept nogil:
     add(at, VAR, where(less(splat(0), variance), -moment, splat(0)))
 
 
-cdef api void centered_rms_prop_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void centered_rms_prop_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(centered_rms_prop, frame, start, stop)
 
 
@@ -297,5 +307,22 @@ cdef inline void ftrl(Cursor at, const vec* k) noexcept nogil:
     write(at, VAR, over(soft_threshold(-z, k[L1]), curvature))
 
 
-cdef api void ftrl_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void ftrl_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(ftrl, frame, start, stop)
+
+
+cdef inline dict optimizer_loops():
+    return {
+        "assign": <size_t>assign_loop, "assign_sub": <size_t>assign_sub_loop,
+        "gradient_descent": <size_t>gradient_descent_loop,
+        "proximal_gradient_descent": <size_t>proximal_gradient_descent_loop, "sgd": <size_t>sgd_loop,
+        "momentum": <size_t>momentum_loop, "keras_momentum": <size_t>keras_momentum_loop,
+        "add_sign": <size_t>add_sign_loop, "power_sign": <size_t>power_sign_loop, "adam": <size_t>adam_loop,
+        "adam_update": <size_t>adam_update_loop, "adam_weight_decay": <size_t>adam_weight_decay_loop,
+        "amsgrad": <size_t>amsgrad_loop, "ada_max": <size_t>ada_max_loop, "lamb_update": <size_t>lamb_update_loop,
+        "lamb_next": <size_t>lamb_next_loop, "lamb_weights": <size_t>lamb_weights_loop,
+        "adadelta": <size_t>adadelta_loop, "adagrad": <size_t>adagrad_loop,
+        "proximal_adagrad": <size_t>proximal_adagrad_loop, "adagrad_da": <size_t>adagrad_da_loop,
+        "rms_prop": <size_t>rms_prop_loop, "centered_rms_prop": <size_t>centered_rms_prop_loop,
+        "ftrl": <size_t>ftrl_loop,
+    }

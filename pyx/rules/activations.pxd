@@ -1,6 +1,10 @@
 # The activations' rules. Each passes NaN on, and takes its limit at the infinities.
 from libc.float cimport FLT_MAX
-from libc.math cimport M_LOG2E, M_PI
+from libc.math cimport M_LOG2E, M_PI, sqrt
+from rules.vocabulary cimport EXACT, ROUNDED, Cursor, Frame, output, read, read_by_channel, sweep, write
+from slots cimport ALPHA, DY, GATE, GATE_OUT, INVERSE_ALPHA, MASK, X
+from vec cimport less, madd, splat, vabs, vec, vmax, where
+from vecmath cimport LOG2_E, is_nan, load_bits, store_bits, vclamp, vexp2, vexp2m1
 
 
 cdef inline vec gated(vec x, vec exponent) noexcept nogil:
@@ -29,7 +33,7 @@ cdef inline void relu(Cursor at, const vec* k) noexcept nogil:
     output(at, vmax(splat(0), read(at, X)), EXACT)
 
 
-cdef api void relu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void relu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(relu, frame, start, stop)
 
 
@@ -37,7 +41,7 @@ cdef inline void relu_mask(Cursor at, const vec* k) noexcept nogil:
     store_bits(at.frame.target[MASK], at.index, less(splat(0), read(at, X)))
 
 
-cdef api void relu_mask_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void relu_mask_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(relu_mask, frame, start, stop)
 
 
@@ -45,7 +49,7 @@ cdef inline void relu_grad(Cursor at, const vec* k) noexcept nogil:
     output(at, where(load_bits(at.frame.source[MASK], at.index), read(at, DY), splat(0)), EXACT)
 
 
-cdef api void relu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void relu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(relu_grad, frame, start, stop)
 
 
@@ -54,7 +58,7 @@ cdef inline void relu6_grad(Cursor at, const vec* k) noexcept nogil:
     output(at, where(is_nan(x), x, dy), EXACT)
 
 
-cdef api void relu6_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void relu6_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(relu6_grad, frame, start, stop)
 
 
@@ -63,7 +67,7 @@ cdef inline void prelu(Cursor at, const vec* k) noexcept nogil:
     output(at, leaky(x, read_by_channel(at) * x), ROUNDED)
 
 
-cdef api void prelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void prelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(prelu, frame, start, stop)
 
 
@@ -72,7 +76,7 @@ cdef inline void celu(Cursor at, const vec* k) noexcept nogil:
     output(at, leaky(x, k[ALPHA] * vexp2m1(x * k[INVERSE_ALPHA] * splat(LOG2_E))), ROUNDED)
 
 
-cdef api void celu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void celu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(celu, frame, start, stop)
 
 
@@ -81,7 +85,7 @@ cdef inline void selu(Cursor at, const vec* k) noexcept nogil:
     output(at, splat(1.0507009873554805) * leaky(x, splat(1.6732632423543772) * vexp2m1(x * splat(LOG2_E))), ROUNDED)
 
 
-cdef api void selu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void selu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(selu, frame, start, stop)
 
 
@@ -90,7 +94,7 @@ cdef inline void gelu(Cursor at, const vec* k) noexcept nogil:
     output(at, gated(x, x * gelu_factor(x, 1, -M_LOG2E)), ROUNDED)
 
 
-cdef api void gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(gelu, frame, start, stop)
 
 
@@ -100,7 +104,7 @@ cdef inline void gelu_grad(Cursor at, const vec* k) noexcept nogil:
     output(at, read(at, DY) * madd(x * gelu_factor(x, 3, 1), slope, gate), ROUNDED)
 
 
-cdef api void gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(gelu_grad, frame, start, stop)
 
 
@@ -109,7 +113,7 @@ cdef inline void fast_gelu(Cursor at, const vec* k) noexcept nogil:
     output(at, gated(x, x * splat(-1.702 * M_LOG2E)), ROUNDED)
 
 
-cdef api void fast_gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void fast_gelu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(fast_gelu, frame, start, stop)
 
 
@@ -119,7 +123,7 @@ cdef inline void fast_gelu_grad(Cursor at, const vec* k) noexcept nogil:
     output(at, read(at, DY) * madd(x * splat(1.702), slope, gate), ROUNDED)
 
 
-cdef api void fast_gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void fast_gelu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(fast_gelu_grad, frame, start, stop)
 
 
@@ -127,7 +131,7 @@ cdef inline void glu(Cursor at, const vec* k) noexcept nogil:
     output(at, gated(read(at, X), read(at, GATE) * splat(-LOG2_E)), ROUNDED)
 
 
-cdef api void glu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void glu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(glu, frame, start, stop)
 
 
@@ -137,5 +141,15 @@ cdef inline void glu_grad(Cursor at, const vec* k) noexcept nogil:
     write(at, GATE_OUT, dy * (x * slope))
 
 
-cdef api void glu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void glu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(glu_grad, frame, start, stop)
+
+
+cdef inline dict activation_loops():
+    return {
+        "relu": <size_t>relu_loop, "relu_mask": <size_t>relu_mask_loop, "relu_grad": <size_t>relu_grad_loop,
+        "relu6_grad": <size_t>relu6_grad_loop, "prelu": <size_t>prelu_loop, "celu": <size_t>celu_loop,
+        "selu": <size_t>selu_loop, "gelu": <size_t>gelu_loop, "gelu_grad": <size_t>gelu_grad_loop,
+        "fast_gelu": <size_t>fast_gelu_loop, "fast_gelu_grad": <size_t>fast_gelu_grad_loop, "glu": <size_t>glu_loop,
+        "glu_grad": <size_t>glu_grad_loop,
+    }

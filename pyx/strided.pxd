@@ -1,8 +1,10 @@
 # Copies between a strided array and a C-contiguous one. A transposed array goes in tiles; NumPy's copy of one misses
 # the cache on every element.
+from apart cimport apart
 from axes cimport Axes, Run, append_axis, clear_axes, inner_size, inner_stride, run_at
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
+from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
 from vec cimport prefetch_far
 
 
@@ -107,7 +109,7 @@ cdef inline void copy_part(const Copy* copy, int size, Py_ssize_t index) noexcep
         copy_tile(copy, size, index)
 
 
-cdef void copy_task(const void* job, Py_ssize_t index) noexcept nogil:
+cdef inline void copy_task(const void* job, Py_ssize_t index) noexcept nogil:
     cdef const Copy* copy = <const Copy*>job
     if copy.item_size == 2:
         copy_part(copy, 2, index)
@@ -117,7 +119,9 @@ cdef void copy_task(const void* job, Py_ssize_t index) noexcept nogil:
         copy_part(copy, 8, index)
 
 
-cdef void copy_strided(char* strided, const Axes* axes, char* dense, int size, bint back, int threads) noexcept nogil:
+cdef inline void copy_in_tiles(
+    char* strided, const Axes* axes, char* dense, int size, bint back, int threads
+) noexcept nogil:
     cdef Copy copy
     cdef int densest = axes.count - 1, axis
     for axis in range(axes.count):
@@ -140,3 +144,9 @@ cdef void copy_strided(char* strided, const Axes* axes, char* dense, int size, b
     copy.column_tiles = ceil_div(copy.columns.elements, copy.columns_per_tile)
     threads = threads_worth_using(threads, axes.elements, 4 * COPY_TILE)
     run_tasks(copy_task, &copy, copy.outer.elements * copy.row_tiles * copy.column_tiles, threads)
+
+
+cdef inline void copy_strided(
+    char* strided, const Axes* axes, char* dense, int size, bint back, int threads
+) noexcept nogil:
+    apart(copy_in_tiles, strided, axes, dense, size, back, threads)

@@ -1,28 +1,8 @@
-# What a rule is written in, and the loop around it, which owns dtypes and tails.
-from dtype cimport BF16, F16, F32, UNSUPPORTED, item_size
-from output cimport finish_streaming, store_output
-from vec cimport LANES, element, less, load, madd, prefetch, splat, store, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
-from vecmath cimport LOG2_E, is_nan, is_zero, load_bits, store_bits, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign
-
-
-# An argument of a function in fa.ops goes to the slot or scalar of its name.
-cpdef enum:
-    # Data, which usually shares one dtype.
-    VAR, GRAD, GRAD_SQUARED, VALUE, UPDATE, UPDATE_RSQRT, X, Y, DY, GATE, OUT, GATE_OUT
-    # State, which is usually float32.
-    M, V, VHAT, ACCUM, ACCUM_UPDATE, GRAD_ACCUM, LINEAR, STAT, MEAN_GRADIENT, MEAN_SQUARE, MOMENT, W, MASK
-    SLOTS
-
-
-cpdef enum:
-    LR, ALPHA, BETA, BETA1, BETA2, BETA1_POWER, BETA2_POWER, RHO, MOMENTUM, DAMPENING, EPSILON, WEIGHT_DECAY
-    L1, L2, L2_SHRINKAGE, LR_POWER, LOGBASE, SIGN_DECAY, GLOBAL_STEP, W_NORM, U_NORM
-    USE_NESTEROV, UPDATE_SLOTS, USE_WEIGHT_DECAY
-    # Set by `derive`.
-    STEP_SIZE, UNBIAS1, UNBIAS2, INVERSE_LR, INVERSE_ALPHA, L2_FACTOR, ROOT_POWER, FALLING_RATE
-    # k[ONE_MINUS + BETA1] is 1 - beta1, taken in float64 unless the caller passes it.
-    ONE_MINUS
-
+# What a rule is written in, and the loop around it, which owns dtypes and tails. slots.pxd names the operands.
+from dtype cimport BF16, F16, F32, UNSUPPORTED
+from output cimport store_output
+from slots cimport M, ONE_MINUS, OUT, SLOTS, W
+from vec cimport LANES, element, load, prefetch, store, vec
 
 cdef enum:
     SCALARS = 2 * ONE_MINUS

@@ -1,0 +1,96 @@
+# Runs numbered tasks on threads. Tasks are cut by shape alone, so the thread count never changes a result.
+from apart cimport apart
+from cython.parallel cimport prange
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "crowding.h" nogil:
+    void team_starts()
+    void member_starts()
+    bint faster_alone(Py_ssize_t elements)
+
+cdef extern from "float_mode.h" nogil:
+    uint64_t float_mode()
+    uint64_t swap_float_mode(uint64_t mode)
+
+cdef extern from * nogil:
+    enum: RELAXED "__ATOMIC_RELAXED"
+    Py_ssize_t fetch_add "__atomic_fetch_add"(Py_ssize_t* counter, Py_ssize_t amount, int order)
+
+ctypedef void (*Task)(const void* job, Py_ssize_t index) noexcept nogil
+ctypedef void (*WorkerTask)(const void* job, Py_ssize_t index, int worker) noexcept nogil
+ctypedef void (*Worker)(void* tasks, int worker) noexcept nogil
+
+cdef struct Range:
+    Py_ssize_t start, stop
+
+cdef struct Shares:
+    Task task
+    const void* job
+    Py_ssize_t count
+    int workers
+    bint backwards
+
+cdef struct Queue:
+    WorkerTask task
+    const void* job
+    Py_ssize_t count, taken
+
+
+cdef inline Range nth_range(Py_ssize_t index, Py_ssize_t length, Py_ssize_t total) noexcept nogil:
+    return Range(index * length, min(index * length + length, total))
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline int threads_worth_using(int threads, Py_ssize_t elements, Py_ssize_t least_each) noexcept nogil:
+    """All or one: libgomp ends the threads that a smaller team leaves out, and must then start them again."""
+    return threads if elements >= 2 * least_each and not faster_alone(elements) else 1
+
+
+cdef inline void start_workers(Worker work, void* tasks, int workers) noexcept nogil:
+    """Each works in the caller's floating-point mode, and then gets its own back, since torch shares these threads."""
+    cdef uint64_t callers_mode, own_mode
+    cdef int worker
+    if workers == 1:
+        apart(work, tasks, 0)
+        return
+    callers_mode = float_mode()
+    team_starts()
+    for worker in prange(workers, num_threads=workers, schedule="static"):
+        member_starts()
+        own_mode = swap_float_mode(callers_mode)
+        apart(work, tasks, worker)
+        swap_float_mode(own_mode)
+
+
+cdef inline void run_share(void* tasks, int worker) noexcept nogil:
+    cdef Shares shares = (<Shares*>tasks)[0]
+    cdef Py_ssize_t start = ceil_div(shares.count * worker, shares.workers), index
+    cdef Py_ssize_t stop = ceil_div(shares.count * (worker + 1), shares.workers)
+    for index in range(start, stop):
+        shares.task(shares.job, start + stop - 1 - index if shares.backwards else index)
+
+
+cdef inline void drain_queue(void* tasks, int worker) noexcept nogil:
+    cdef Queue* queue = <Queue*>tasks
+    cdef Py_ssize_t index = fetch_add(&queue.taken, 1, RELAXED)
+    while index < queue.count:
+        queue.task(queue.job, index, worker)
+        index = fetch_add(&queue.taken, 1, RELAXED)
+
+
+cdef inline void run_tasks(
+    Task task, const void* job, Py_ssize_t count, int threads, bint backwards=False
+) noexcept nogil:
+    """Each thread gets the same tasks in every pass. Going backwards, it starts with those still in its cache."""
+    cdef Shares shares = Shares(task, job, count, threads if count > 1 else 1, backwards)
+    start_workers(run_share, &shares, shares.workers)
+
+
+cdef inline void run_queued_tasks(WorkerTask task, const void* job, Py_ssize_t count, int threads) noexcept nogil:
+    """Each task goes, in order, to the next free worker, and is told its number, which is below `threads`."""
+    cdef Queue queue = Queue(task, job, count, 0)
+    start_workers(drain_queue, &queue, threads if count > 1 else 1)
