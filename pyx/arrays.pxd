@@ -1,4 +1,4 @@
-# Facts about NumPy arrays, read without the buffer protocol, which is slow and rejects 16-bit floats.
+# Facts about NumPy arrays that the gates check. views.pxd gives the kernels their data.
 cimport numpy as cnp
 from dtype cimport BF16, F16, F32, F64, UNSUPPORTED
 from extents cimport Extent, meet, strided_extent
@@ -29,3 +29,10 @@ cdef inline Extent extent_of(cnp.ndarray array) noexcept:
 
 cdef inline bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
     return meet(extent_of(a), extent_of(b))
+
+
+cdef inline bint is_plain(object value, bint subclass) noexcept:
+    """Whether a kernel can read this as it is: an aligned, C-contiguous array of a storage dtype."""
+    if not (cnp.PyArray_Check(value) if subclass else cnp.PyArray_CheckExact(value)):
+        return False
+    return F32 <= dtype_tag(<cnp.ndarray>value) <= BF16 and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)

@@ -3,95 +3,33 @@
 Both entry points are gates: they return None unless every argument is plainly right and in the layout that they read.
 """
 cimport numpy as cnp
-from arrays cimport dtype_tag, overlap
-from dtype cimport BF16, F16, F32, item_size
+from apart cimport apart
+from arrays cimport dtype_tag, is_plain, overlap
+from drivers.layer_norm_backward cimport (
+    Backward, Projection, cut_into_tiles, in_step_with_dx, lost_its_scale, run_backward,
+)
+from drivers.layer_norm_forward cimport Forward, Moments, Scaling, run_forward
+from drivers.layer_norm_rows cimport GROUP_ROWS, LEAST_PER_THREAD, LINE, LONG_SPAN, SEGMENT, Shape, outgrows_cache
+from dtype cimport F32
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, sqrt, sqrtf
-from libc.string cimport memcpy, memset
-from new_arrays cimport new_array
-from output cimport finish_streaming, store_output
-from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
-from vec cimport LANES, element, first_lanes, load, madd, prefetch, splat, store, sum_lanes, vec
+from libc.stdint cimport uint16_t
+from libc.string cimport memcpy
+from new_arrays cimport new_array, new_like
+from tasks cimport ceil_div, threads_worth_using
+from views cimport flat, stored
 
 cnp.import_array()
 
-cdef enum:
-    SEGMENT = 4096  # elements summed in float32, and the size of a group of rows: it is read twice from the L1 cache
-    GROUP_ROWS = 64
-    LEAST_PER_THREAD = 8192
-    LONG_SPAN = 256  # elements that repay aligning the stores
-    CACHE_BYTES = 32 << 20
-    LINE = 64  # bytes
-
-cdef struct Shape:
-    Py_ssize_t rows, width, period
-    Py_ssize_t segments  # in a row
-    Py_ssize_t group  # rows
-    int dtype, gamma_dtype
-
-cdef struct Sums:
-    vec plain, products
-
-cdef struct Span:  # elements of one row that take consecutive gammas
-    Py_ssize_t start, length, row, column, parameter
-
-
-cdef inline Span first_span(const Shape* shape, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    return next_span(shape, Span(start, 0, 0, start % shape.width, start % shape.period), stop)
-
-
-cdef inline Span next_span(const Shape* shape, Span span, Py_ssize_t stop) noexcept nogil:
-    """Rows are counted from the first span's. The length is 0 after the last span."""
-    span.start += span.length
-    span.column += span.length
-    span.parameter += span.length
-    if span.column == shape.width:
-        span.row, span.column = span.row + 1, 0
-    if span.parameter == shape.period:
-        span.parameter = 0
-    span.length = min(stop - span.start, shape.width - span.column, shape.period - span.parameter)
-    return span
-
-
-cdef inline Range nth_segment(const Shape* shape, Py_ssize_t row, Py_ssize_t index) noexcept nogil:
-    cdef Range columns = nth_range(index, SEGMENT, shape.width)
-    return Range(row * shape.width + columns.start, row * shape.width + columns.stop)
-
-
-cdef inline Range whole_lines(const char* out, int dtype, Span span) noexcept nogil:
-    """The part of a span that fills cache lines of `out`. Stores that straddle lines are slow, streamed ones most."""
-    if span.length < LONG_SPAN:
-        return Range(0, span.length & -LANES)
-    cdef Py_ssize_t head = -<size_t>element(out, dtype, span.start) % LINE // item_size(dtype)
-    return Range(head, head + ((span.length - head) & -(LINE // item_size(dtype))))
-
-
-cdef inline void write(char* out, int dtype, Py_ssize_t index, Py_ssize_t count, vec x, bint streams) noexcept nogil:
-    if streams:
-        store_output(element(out, dtype, index), dtype, x, False, True)
-    else:
-        store(out, dtype, index, count, x)
-
-
-cdef inline bint outgrows_cache(const Shape* shape, int arrays) noexcept:
-    """Whether a result should be streamed: with that many arrays of its size in play, it would be evicted anyway."""
-    cdef Py_ssize_t size = shape.rows * shape.width * item_size(shape.dtype)
-    return arrays * size >= CACHE_BYTES and min(shape.width, shape.period) >= LONG_SPAN
-
-
-cdef inline bint is_plain(object value) noexcept:
-    return (
-        cnp.PyArray_CheckExact(value)
-        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
-        and dtype_tag(<cnp.ndarray>value) in (F32, F16, BF16)
-    )
+ctypedef fused stored_gamma:
+    float
+    uint16_t
 
 
 cdef bint fits(object value, int dtype, cnp.ndarray x, int first_axis, int stop_axis) noexcept:
     """Whether `value` is a plain array of that dtype, with shape x.shape[first_axis:stop_axis]."""
     cdef int rank = stop_axis - first_axis
     return (
-        is_plain(value)
+        is_plain(value, False)
         and dtype_tag(<cnp.ndarray>value) == dtype
         and cnp.PyArray_NDIM(<cnp.ndarray>value) == rank
         and cnp.PyArray_CompareLists(cnp.PyArray_DIMS(<cnp.ndarray>value), cnp.PyArray_DIMS(x) + first_axis, rank)
@@ -113,7 +51,7 @@ cdef Py_ssize_t largest_divisor(Py_ssize_t number, Py_ssize_t limit) noexcept:
 
 cdef int describe(Shape* shape, object x, object gamma, object norm_axis, object params_axis, object epsilon) except -2:
     """Fills in the shape and returns the first normalised axis, or -1 if these arguments are not plain."""
-    if not (is_plain(x) and is_plain(gamma) and type(epsilon) is float and 0 <= <double>epsilon <= FLT_MAX):
+    if not (is_plain(x, False) and is_plain(gamma, False) and type(epsilon) is float and 0 <= epsilon <= FLT_MAX):
         return -1
     cdef cnp.ndarray array = <cnp.ndarray>x
     cdef int norm = plain_axis(norm_axis, array), params = plain_axis(params_axis, array)
@@ -137,10 +75,6 @@ cdef inline char* data(object array) noexcept:
     return <char*>cnp.PyArray_DATA(<cnp.ndarray>array)
 
 
-cdef inline cnp.ndarray new_like(cnp.ndarray x):
-    return new_array(x.descr, cnp.PyArray_NDIM(x), cnp.PyArray_DIMS(x), NULL)
-
-
 cdef inline cnp.ndarray new_scratch(cnp.npy_intp size):
     return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
 
@@ -156,5 +90,97 @@ cdef cnp.ndarray repeated(cnp.ndarray values, Py_ssize_t period):
     return result
 
 
-include "layer_norm/forward.pxi"
-include "layer_norm/backward.pxi"
+cdef void normalize(
+    Forward* job, const stored[::1] x, const stored_gamma[::1] gamma, const stored_gamma[::1] beta, stored[::1] y,
+    int threads,
+) noexcept:
+    job.x, job.gamma, job.beta, job.y = <char*>&x[0], <char*>&gamma[0], <char*>&beta[0], <char*>&y[0]
+    with nogil:
+        apart(run_forward, job, threads)
+
+
+def forward(x, gamma, beta, norm_axis, params_axis, epsilon, out, return_stats, int threads):
+    """y, or (y, mean, variance)."""
+    cdef Forward job
+    cdef int axis = describe(&job.shape, x, gamma, norm_axis, params_axis, epsilon)
+    if axis < 0 or type(return_stats) is not bool:
+        return None
+    if not fits(beta, job.shape.gamma_dtype, gamma, 0, cnp.PyArray_NDIM(gamma)):
+        return None
+    job.streams = False
+    if out is None:
+        out = new_like(x)
+    elif not fits(out, job.shape.dtype, x, 0, cnp.PyArray_NDIM(x)) or not cnp.PyArray_ISWRITEABLE(out):
+        return None
+    elif overlap(out, gamma) or overlap(out, beta) or (overlap(out, x) and data(out) != data(x)):
+        return None
+    elif data(out) != data(x):
+        job.streams = outgrows_cache(&job.shape, 2)
+    gamma, beta = repeated(gamma, job.shape.period), repeated(beta, job.shape.period)
+    job.epsilon, job.mean, job.measured = epsilon, NULL, NULL
+    cdef float[::1] means, variances
+    if return_stats:
+        mean = cnp.PyArray_EMPTY(axis, cnp.PyArray_DIMS(x), cnp.NPY_FLOAT32, False)
+        variance = new_like(mean)
+        means, variances = flat(mean), flat(variance)
+        job.mean, job.variance = &means[0], &variances[0]
+    threads = threads_worth_using(threads, cnp.PyArray_SIZE(x), LEAST_PER_THREAD)
+    if job.shape.segments > 16 and (job.shape.rows < 4 * threads or job.shape.period > 256 * SEGMENT):
+        scratch = new_scratch(job.shape.rows * (job.shape.segments + 1) * sizeof(Moments))
+        job.measured = <Moments*>data(scratch)
+    job.ahead = job.shape.group * job.shape.width if outgrows_cache(&job.shape, 2) else 0
+    if job.shape.dtype == F32:
+        normalize[float, float](&job, flat(x), flat(gamma), flat(beta), flat(out), threads)
+    elif job.shape.gamma_dtype == F32:
+        normalize[uint16_t, float](&job, flat(x), flat(gamma), flat(beta), flat(out), threads)
+    else:
+        normalize[uint16_t, uint16_t](&job, flat(x), flat(gamma), flat(beta), flat(out), threads)
+    return (out, mean, variance) if return_stats else out
+
+
+cdef void differentiate(
+    Backward* job, const stored[::1] dy, const stored[::1] x, const stored_gamma[::1] gamma, stored[::1] dx,
+    stored_gamma[::1] dgamma, stored_gamma[::1] dbeta, int threads,
+) noexcept:
+    job.dy, job.x, job.gamma = <char*>&dy[0], <char*>&x[0], <char*>&gamma[0]
+    job.dx, job.dgamma, job.dbeta = <char*>&dx[0], <char*>&dgamma[0], <char*>&dbeta[0]
+    job.partial = in_step_with_dx(job, job.partial)
+    with nogil:
+        apart(run_backward, job, threads)
+
+
+def backward(dy, x, gamma, mean, variance, norm_axis, params_axis, epsilon, int threads):
+    """(dx, dgamma, dbeta)."""
+    cdef Backward job
+    cdef int axis = describe(&job.shape, x, gamma, norm_axis, params_axis, epsilon)
+    if axis < 0 or not fits(dy, job.shape.dtype, x, 0, cnp.PyArray_NDIM(x)):
+        return None
+    if not fits(mean, F32, x, 0, axis) or not fits(variance, F32, x, 0, axis):
+        return None
+    cdef const float[::1] means = flat(mean), variances = flat(variance)
+    cdef Py_ssize_t row
+    cdef bint any_lost = False
+    job.mean, job.variance, job.epsilon = &means[0], &variances[0], epsilon
+    job.parameters, job.projections, job.rescaled = cnp.PyArray_SIZE(gamma), NULL, NULL
+    for row in range(job.shape.rows):
+        any_lost |= lost_its_scale(variances[row], job.epsilon)
+    if any_lost:
+        scalings = new_scratch(job.shape.rows * sizeof(Scaling))
+        job.rescaled = <Scaling*>data(scalings)
+    if cut_into_tiles(&job):
+        scratch = new_scratch(job.shape.rows * (job.shape.segments + 1) * sizeof(Projection))
+        job.projections = <Projection*>data(scratch)
+    results = dx, dgamma, dbeta = new_like(x), new_like(gamma), new_like(gamma)
+    partial = new_scratch((0 if job.one_block else job.blocks * 2 * job.padded) * sizeof(float) + LINE)
+    job.partial, job.streams = <float*>data(partial), outgrows_cache(&job.shape, 3)
+    job.ahead = job.shape.period if job.projections else job.shape.group * job.shape.width
+    threads = threads_worth_using(threads, cnp.PyArray_SIZE(x), LEAST_PER_THREAD)
+    dy, x, gamma = flat(dy), flat(x), flat(repeated(gamma, job.shape.period))
+    dx, dgamma, dbeta = flat(dx), flat(dgamma), flat(dbeta)
+    if job.shape.dtype == F32:
+        differentiate[float, float](&job, dy, x, gamma, dx, dgamma, dbeta, threads)
+    elif job.shape.gamma_dtype == F32:
+        differentiate[uint16_t, float](&job, dy, x, gamma, dx, dgamma, dbeta, threads)
+    else:
+        differentiate[uint16_t, uint16_t](&job, dy, x, gamma, dx, dgamma, dbeta, threads)
+    return results

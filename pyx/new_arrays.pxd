@@ -16,3 +16,7 @@ cdef inline cnp.ndarray new_array(cnp.dtype dtype, int rank, cnp.npy_intp* shape
     """C-contiguous if `strides` is NULL."""
     Py_INCREF(dtype)  # the call steals a reference
     return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, strides, NULL, 0, NULL)
+
+
+cdef inline cnp.ndarray new_like(cnp.ndarray x):
+    return new_array(x.descr, cnp.PyArray_NDIM(x), cnp.PyArray_DIMS(x), NULL)

@@ -3,12 +3,13 @@ cimport numpy as cnp
 from arrays cimport dtype_tag
 from axes cimport MAX_AXES, Axes, Run, append_axis, clear_axes, inner_size, inner_stride, run_at
 from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint16_t, uint64_t
 from libc.string cimport memcpy, memset
 from new_arrays cimport new_array
 from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
 from transpose cimport transpose
 from vec cimport LANES, load, madd, prefetch, splat, store, vec
+from views cimport flat, hold, stored
 from wide cimport load_wide, store_wide, to_wide, wide, wide_add, wide_total, wide_zero
 
 cnp.import_array()
@@ -28,6 +29,7 @@ cdef enum:
 
 cdef struct Job:
     const char* x
+    Py_ssize_t first  # bytes from x's lowest address to the element read first
     int dtype
     Py_ssize_t step  # bytes between neighbours on the innermost axis
     Axes kept  # without the columns
@@ -156,15 +158,16 @@ cdef inline void add_rows(
 
 
 cdef inline void write_out(const Job* job, Py_ssize_t start, const double* totals, Py_ssize_t count) noexcept nogil:
+    """Adding 0 makes a sum of negative zeros positive in every layout, as NumPy's is."""
     cdef float narrow[LANES]
     cdef Py_ssize_t i, lane
     if job.out_dtype == F64:
         for i in range(count):
-            (<double*>job.out)[start + i] = totals[i] * job.scale
+            (<double*>job.out)[start + i] = (totals[i] + 0.0) * job.scale
         return
     for i from 0 <= i < count by LANES:
         for lane in range(LANES):
-            narrow[lane] = <float>(totals[i + lane] * job.scale)
+            narrow[lane] = <float>((totals[i + lane] + 0.0) * job.scale)
         store(job.out, job.out_dtype, start + i, count - i, load(narrow, F32, 0, LANES))
 
 
@@ -331,14 +334,15 @@ cdef void plan(Job* job, cnp.ndarray x, uint64_t mask, const int* order) noexcep
     cdef bint innermost_is_kept = False
     clear_axes(&job.kept)
     clear_axes(&job.reduced)
-    job.x, job.step, job.columns = <const char*>cnp.PyArray_DATA(x), item_size(job.dtype), 1
+    job.first, job.step, job.columns = 0, item_size(job.dtype), 1
     for place in range(cnp.PyArray_NDIM(x)):
         size, stride = cnp.PyArray_DIM(x, order[place]), cnp.PyArray_STRIDE(x, order[place])
         if size == 1:
             continue
         innermost_is_kept = not mask >> order[place] & 1
-        if stride < 0 and not innermost_is_kept:
-            job.x += (size - 1) * stride
+        if stride < 0 and innermost_is_kept:
+            job.first -= (size - 1) * stride
+        elif stride < 0:
             stride = -stride
         append_axis(&job.kept if innermost_is_kept else &job.reduced, size, stride)
         job.step = stride
@@ -367,6 +371,21 @@ cdef cnp.ndarray new_result(cnp.ndarray x, uint64_t mask, const int* order, bint
     return new_array(dtype, rank, shape, strides)
 
 
+cdef int add_up(Job* job, const stored[::1] x, int threads) except -1:
+    cdef Py_ssize_t tasks = cut_into_tasks(job), outputs = job.kept.elements * job.columns
+    cdef cnp.npy_intp partials = job.parts * outputs
+    if job.parts > 1:
+        partial = cnp.PyArray_EMPTY(1, &partials, cnp.NPY_FLOAT64, False)
+        job.partial = <double*>cnp.PyArray_DATA(partial)
+    job.x = <const char*>&x[0] + job.first
+    with nogil:
+        run_tasks(sum_task, job, tasks, threads_worth_using(threads, outputs * job.reduced.elements, TASK_ELEMENTS))
+        if job.parts > 1:
+            threads = threads_worth_using(threads, partials, TASK_ELEMENTS)
+            run_tasks(combine_task, job, ceil_div(outputs, TILE_RUNS), threads)
+    return 0
+
+
 def reduce(cnp.ndarray x not None, uint64_t mask, bint keepdims, cnp.dtype dtype not None, bint mean, int threads):
     """The sum or mean over the axes whose bits are set in `mask`; None for an empty x or an unsupported dtype."""
     cdef Job job
@@ -375,21 +394,17 @@ def reduce(cnp.ndarray x not None, uint64_t mask, bint keepdims, cnp.dtype dtype
     if job.dtype == UNSUPPORTED or job.dtype == F64 or cnp.PyArray_SIZE(x) == 0:
         return None
     order_axes(x, order)
-    cdef cnp.ndarray partial, out = new_result(x, mask, order, keepdims, dtype)
-    job.out, job.out_dtype = <char*>cnp.PyArray_DATA(out), dtype_tag(out)
+    cdef cnp.ndarray out = new_result(x, mask, order, keepdims, dtype)
+    job.out_dtype = dtype_tag(out)
     if job.out_dtype == UNSUPPORTED:
         return None
     plan(&job, x, mask, order)
     job.scale = 1.0 / weight(access(&job)) / (job.reduced.elements if mean else 1)
     job.prefetches = cnp.PyArray_NBYTES(x) > CACHED_BYTES
-    cdef Py_ssize_t tasks = cut_into_tasks(&job)
-    cdef cnp.npy_intp outputs = cnp.PyArray_SIZE(out), partials = job.parts * outputs
-    if job.parts > 1:
-        partial = cnp.PyArray_EMPTY(1, &partials, cnp.NPY_FLOAT64, False)
-        job.partial = <double*>cnp.PyArray_DATA(partial)
-    with nogil:
-        run_tasks(sum_task, &job, tasks, threads_worth_using(threads, outputs * job.reduced.elements, TASK_ELEMENTS))
-        if job.parts > 1:
-            threads = threads_worth_using(threads, partials, TASK_ELEMENTS)
-            run_tasks(combine_task, &job, ceil_div(outputs, TILE_RUNS), threads)
+    cdef list views = []
+    job.out = hold(views, out)
+    if job.dtype == F32:
+        add_up[float](&job, flat(x), threads)
+    else:
+        add_up[uint16_t](&job, flat(x), threads)
     return out

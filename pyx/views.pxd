@@ -9,10 +9,10 @@
 # The module must call `cnp.import_array()`.
 cimport numpy as cnp
 from arrays cimport extent_of
+from cpython.ref cimport Py_INCREF
 from extents cimport Extent
 from libc.stdint cimport uint16_t
 from new_arrays cimport PyArray_NewFromDescr, PyArray_Type
-from cpython.ref cimport Py_INCREF
 
 ctypedef fused stored:
     float
@@ -20,7 +20,7 @@ ctypedef fused stored:
 
 
 cdef inline cnp.ndarray flat(cnp.ndarray array):
-    """The memory that an array of 4- or 2-byte elements spans, as a vector of float32 or uint16. Nothing is copied."""
+    """The memory that an array spans, as a vector of float32 if its elements have 4 bytes, else of uint16."""
     cdef Extent extent = extent_of(array)
     cdef bint wide = cnp.PyArray_ITEMSIZE(array) == 4
     cdef cnp.npy_intp length = (extent.high - extent.low) >> (2 if wide else 1)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
+from ml_dtypes import finfo
 
 from fastadafactor.ops import layer_norm, layer_norm_grad, reduce_mean, reduce_sum
 
@@ -124,9 +125,10 @@ def test_a_large_mean_does_not_cancel_the_variance(isa, width, mean):
 
 @pytest.mark.parametrize("width", [1, 7, 100, 9001])
 @pytest.mark.parametrize("value", [0.1, -12345.678, 1e30, 3e38])
-def test_a_constant_row_gives_beta(isa, width, value):
+@pytest.mark.parametrize("epsilon", [1e-12, 1e-90])
+def test_a_constant_row_gives_beta(isa, width, value, epsilon):
     _, gamma, beta = arguments((width,))
-    y, mean, var = layer_norm(np.full(width, value, np.float32), gamma, beta, epsilon=1e-12, return_stats=True)
+    y, mean, var = layer_norm(np.full(width, value, np.float32), gamma, beta, epsilon=epsilon, return_stats=True)
     assert_same_bits(y, beta)
     assert (mean, var) == (np.float32(value), 0)
 
@@ -137,6 +139,35 @@ def test_squares_outside_float32(isa, dtype, scale):
     x, gamma, beta = arguments((3, 100), -1, dtype)
     x = (np.tanh(x.astype(np.float64) + 1) * scale).astype(dtype)
     assert_close(layer_norm(x, gamma, beta, epsilon=0), in_float64(x, gamma, beta, epsilon=0)[0])
+
+
+def test_subnormals(isa):
+    x, gamma, beta = np.float32([1e-40, 3e-40]), np.ones(2, np.float32), np.zeros(2, np.float32)
+    np.testing.assert_allclose(layer_norm(x, gamma, beta, epsilon=0), [-1, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("width", [3, 100, 5000, 70_001])
+@pytest.mark.parametrize("epsilon", [0, 1e-80, 1e-7])
+def test_both_passes_at_any_scale(isa, dtype, width, epsilon):
+    scales = np.array([1, 1e-39, 1e-42 if dtype == np.float32 else 1, 1e-30, 1e-21, 1e20, 1e31, 3e38, 1])[:, None]
+    x, gamma, beta = arguments((len(scales), width), -1, dtype, np.float32)
+    x, gamma = (np.tanh(x.astype(np.float64)) * scales).astype(dtype), gamma / 2**20  # so that dx is finite
+    y, _, _, dx, dgamma, dbeta = both_passes(x, gamma, beta * 0, -1, -1, epsilon)
+    exact_y, _, _, exact_dx, exact_dgamma, exact_dbeta = in_float64(x, gamma, beta * 0, -1, -1, epsilon)
+    assert_close(dgamma, exact_dgamma)
+    assert_close(dbeta, exact_dbeta)
+    # Each row beside the size of its own terms, unless the dtype has too few digits down there.
+    deviations = np.sqrt(x.astype(np.float64).var(-1, keepdims=True) + epsilon)
+    for got, exact, size in (y, exact_y, 2**-20), (dx, exact_dx, 2**-20 / deviations):
+        bound = 1e-5 * size + ROUNDING[got.dtype.name] * abs(exact) + float(finfo(dtype).smallest_subnormal)
+        assert (abs(got.astype(np.float64) - exact) <= bound).all()
+
+
+def test_a_huge_row_with_a_larger_mean(isa):
+    x, gamma, beta = arguments((3, 100))
+    x = x * np.float32(2e34) + np.float32(3e38)
+    assert_close(layer_norm(x, gamma, beta), in_float64(x, gamma, beta)[0])
 
 
 @pytest.mark.parametrize("width", [5, 100, 5000])

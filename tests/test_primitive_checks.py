@@ -209,3 +209,12 @@ def test_untidy_arguments_give_the_same_bits(case, tmp_path):
     for names, change in changes:
         for got, want in zip(outcome(names, change), expected, strict=True):
             assert_same_bits(got, want)
+
+
+def test_mindspores_names_point_to_the_functions():
+    spellings = {"LayerNorm": "layer_norm", "ReduceSum": "reduce_sum", "GeLU": "gelu", "Adam": "adam"}
+    for name, function in ({name: each.__name__ for name, each in fa.ops.REGISTRY.items()} | spellings).items():
+        with pytest.raises(AttributeError, match=rf"'{name}'.* fa\.ops\.{function}$"):
+            getattr(fa.ops, name)
+    with pytest.raises(AttributeError, match=r"no attribute 'Conv2D'$"):
+        _ = fa.ops.Conv2D

@@ -1,5 +1,7 @@
 """MindSpore's optimizer and activation primitives, LayerNorm and wide sums, on NumPy arrays."""
 
+from typing import TYPE_CHECKING, NoReturn
+
 from ._registry import REGISTRY
 from .activations import (
     celu,
@@ -142,3 +144,12 @@ __all__ = [
     "sparse_apply_proximal_gradient_descent",
     "sparse_apply_rms_prop",
 ]
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> NoReturn:
+        functions = {each: each for each in __all__} | {each: function.__name__ for each, function in REGISTRY.items()}
+        meant = [own for each, own in functions.items() if each.replace("_", "").lower() == name.lower()]
+        hint = f"; the function for that primitive is fa.ops.{meant[0]}" if meant else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

@@ -182,7 +182,7 @@ def _normalised(name: str, role: Role, value: Any) -> Any:
 
 
 def _check_rows(indices: Array, var: Array) -> None:
-    if indices.dtype.kind not in "iu" and indices.size:
+    if indices.dtype.kind not in ("iu" if indices.size else "iuf"):  # NumPy takes an empty list for floats
         raise TypeError(f"'indices' must be integers, but got {indices.dtype}")
     if indices.ndim != 1:
         raise ValueError(f"'indices' must have one dimension, but got shape {indices.shape}")

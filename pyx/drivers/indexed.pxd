@@ -1,22 +1,27 @@
 # The traversals of the rows that indices name. Sorted keys bring the repeats of a row together, in their order.
+from apart cimport apart
+from drivers.kinds cimport ALL_ROWS, IN_TURN
+from drivers.spans cimport BYTES_AHEAD, CACHE_LINE, PIECE, Operand, Traversal, point, run_span, step_piece
+from dtype cimport F32
 from libc.string cimport memset
+from rules.vocabulary cimport MIXED, Frame
+from slots cimport GRAD
+from vec cimport LANES, load, prefetch, store
 
 cdef enum:
     LONG_ROW = 2048  # elements from which a row is prefetched from itself
     INDEXED_AHEAD = 768  # elements by which the prefetched row leads
 
-cdef float[PIECE] ZEROS
 
-
-cdef inline Py_ssize_t row_of(const Job* job, Py_ssize_t key) noexcept nogil:
+cdef inline Py_ssize_t row_of(const Traversal* job, Py_ssize_t key) noexcept nogil:
     return job.keys[key] >> job.key_shift
 
 
-cdef inline Py_ssize_t position_of(const Job* job, Py_ssize_t key) noexcept nogil:
+cdef inline Py_ssize_t position_of(const Traversal* job, Py_ssize_t key) noexcept nogil:
     return job.keys[key] - (row_of(job, key) << job.key_shift)
 
 
-cdef Py_ssize_t first_key(const Job* job, Py_ssize_t row) noexcept nogil:
+cdef inline Py_ssize_t first_key(const Traversal* job, Py_ssize_t row) noexcept nogil:
     """The first key of this row or a later one."""
     cdef Py_ssize_t low = 0, high = job.key_count, middle
     while low < high:
@@ -28,7 +33,7 @@ cdef Py_ssize_t first_key(const Job* job, Py_ssize_t row) noexcept nogil:
     return low
 
 
-cdef inline void seek_key(const Job* job, Frame* frame, Py_ssize_t key, Py_ssize_t later) noexcept nogil:
+cdef inline void seek_key(const Traversal* job, Frame* frame, Py_ssize_t key, Py_ssize_t later) noexcept nogil:
     """While this key's rows are stepped, a later key's are prefetched."""
     cdef Py_ssize_t row = row_of(job, key), position = position_of(job, key)
     cdef Py_ssize_t later_row = row_of(job, later), later_position = position_of(job, later)
@@ -41,10 +46,10 @@ cdef inline void seek_key(const Job* job, Frame* frame, Py_ssize_t key, Py_ssize
         address = operand.data + (position if operand.slot == GRAD else row) * operand.stride
         upcoming = operand.data + (later_position if operand.slot == GRAD else later_row) * operand.stride
         prefetch(upcoming + operand.stride - 1)
-        point(frame, operand.slot, address, upcoming if job.width < LONG_ROW else address + BYTES_AHEAD)
+        point(frame, operand, address, upcoming if job.width < LONG_ROW else address + BYTES_AHEAD)
 
 
-cdef void step_summed(const Job* job, Frame* frame, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+cdef inline void step_summed(const Traversal* job, Frame* frame, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     """One step of the row that these keys share. The sum is float64, so that its error does not grow with repeats."""
     cdef double[PIECE] total
     cdef float[PIECE] tile
@@ -66,26 +71,30 @@ cdef void step_summed(const Job* job, Frame* frame, Py_ssize_t first, Py_ssize_t
     frame.dtype[GRAD], frame.layout = dtype, job.frame.layout
 
 
-cdef inline void step_without_gradient(const Job* job, Frame* frame, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+cdef inline void step_without_gradient(
+    const Traversal* job, Frame* frame, Py_ssize_t first, Py_ssize_t last
+) noexcept nogil:
     cdef Py_ssize_t start, stop = last * job.width
     for start from first * job.width <= start < stop by PIECE:
-        step_piece(job, frame, start, min(<Py_ssize_t>PIECE, stop - start), GRAD, ZEROS)
+        step_piece(job, frame, start, min(<Py_ssize_t>PIECE, stop - start), GRAD, job.zeros)
 
 
-cdef void run_indexed(const Job* job, Frame* frame, Py_ssize_t first_row, Py_ssize_t last_row) noexcept nogil:
+cdef inline void run_indexed(
+    const Traversal* job, Frame* frame, Py_ssize_t first_row, Py_ssize_t last_row
+) noexcept nogil:
     cdef Py_ssize_t key = first_key(job, first_row), last = first_key(job, last_row), following, row
     cdef Py_ssize_t keys_ahead = 1 + INDEXED_AHEAD // (job.width + CACHE_LINE // 2)
     while key < last:
         row, following = row_of(job, key), key + 1
-        while job.traversal != IN_TURN and following < last and row_of(job, following) == row:
+        while job.kind != IN_TURN and following < last and row_of(job, following) == row:
             following += 1
-        if job.traversal == ALL_ROWS:
+        if job.kind == ALL_ROWS:
             step_without_gradient(job, frame, first_row, row)
         if following > key + 1:
-            step_summed(job, frame, key, following)
+            apart(step_summed, job, frame, key, following)
         else:
             seek_key(job, frame, key, min(key + keys_ahead, last - 1))
             run_span(job, frame, 0, job.width)
         key, first_row = following, row + 1
-    if job.traversal == ALL_ROWS:
+    if job.kind == ALL_ROWS:
         step_without_gradient(job, frame, first_row, last_row)

@@ -1,5 +1,9 @@
-# A job, and how a loop runs over its whole arrays or rows.
+# A traversal, and how it runs a rule's loop over whole arrays or rows.
+from drivers.kinds cimport INPUT, RESULT
+from dtype cimport F32
 from libc.stdint cimport int64_t, uintptr_t
+from rules.vocabulary cimport Frame, Loop
+from vec cimport element
 
 cdef enum:
     MAX_OPERANDS = 12
@@ -11,14 +15,14 @@ cdef enum:
 
 
 cdef struct Operand:
-    int slot
+    int slot, kind  # an input and a result may share a slot
     char* data
     Py_ssize_t stride  # bytes from row to row
 
 
-cdef struct Job:
+cdef struct Traversal:
     Loop loop
-    int traversal
+    int kind
     Frame frame
     Operand operands[MAX_OPERANDS]
     int operand_count, parts
@@ -29,6 +33,7 @@ cdef struct Job:
     const int64_t* keys  # row << key_shift | position among the indices, sorted
     Py_ssize_t key_count
     int key_shift
+    float* zeros  # PIECE of them
 
 
 cdef inline Py_ssize_t to_next_line(const Frame* frame, int slot, Py_ssize_t index) noexcept nogil:
@@ -36,7 +41,7 @@ cdef inline Py_ssize_t to_next_line(const Frame* frame, int slot, Py_ssize_t ind
     return gap // 4 if frame.dtype[slot] == F32 else gap // 2
 
 
-cdef inline void run_span(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void run_span(const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     cdef Py_ssize_t head
     frame.streaming = False
     if job.aligned_slot >= 0 and stop - start >= LONG_SPAN:
@@ -48,13 +53,16 @@ cdef inline void run_span(const Job* job, Frame* frame, Py_ssize_t start, Py_ssi
     job.loop(frame, start, stop)
 
 
-cdef inline void point(Frame* frame, int slot, char* address, char* upcoming) noexcept nogil:
-    frame.source[slot] = frame.target[slot] = address
-    frame.upcoming[slot] = upcoming
+cdef inline void point(Frame* frame, const Operand* operand, char* address, char* upcoming) noexcept nogil:
+    if operand.kind != RESULT:
+        frame.source[operand.slot] = address
+    if operand.kind != INPUT:
+        frame.target[operand.slot] = address
+    frame.upcoming[operand.slot] = upcoming
 
 
 cdef inline void step_piece(
-    const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t count, int made_slot, float* made
+    const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t count, int made_slot, float* made
 ) noexcept nogil:
     """Runs on `count` elements from `start`, with one operand's values made by the driver."""
     cdef char* address
@@ -63,12 +71,12 @@ cdef inline void step_piece(
         slot = job.operands[i].slot
         if slot != made_slot:
             address = element(job.operands[i].data, frame.dtype[slot], start)
-            point(frame, slot, address, address + BYTES_AHEAD)
-    point(frame, made_slot, <char*>made, <char*>made)
+            point(frame, &job.operands[i], address, address + BYTES_AHEAD)
+    frame.source[made_slot] = frame.upcoming[made_slot] = <char*>made
     run_span(job, frame, 0, count)
 
 
-cdef void run_rows(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void run_rows(const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     cdef Py_ssize_t row = start // job.width
     cdef char* address
     cdef int i
@@ -77,6 +85,6 @@ cdef void run_rows(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t st
     while stop > 0:
         for i in range(job.operand_count):
             address = job.operands[i].data + row * job.operands[i].stride
-            point(frame, job.operands[i].slot, address, address + BYTES_AHEAD)
+            point(frame, &job.operands[i], address, address + BYTES_AHEAD)
         run_span(job, frame, start, min(stop, job.width))
         row, start, stop = row + 1, 0, stop - job.width

@@ -1,6 +1,16 @@
 # The traversal in which slot W has one value for each channel.
+from apart cimport apart
+from drivers.spans cimport CACHE_LINE, LONG_SPAN, PIECE, Traversal, step_piece, to_next_line
+from dtype cimport F32
+from libc.stdint cimport uintptr_t
+from rules.vocabulary cimport Frame
+from slots cimport OUT, W
+from vec cimport LANES, load, splat, store, vec
 
-cdef void run_long_channels(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+
+cdef inline void run_long_channels(
+    const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop
+) noexcept nogil:
     cdef Py_ssize_t channel = start // job.width % job.channels, count = job.width - start % job.width
     cdef vec value
     frame.w_index_mask = 0
@@ -11,7 +21,9 @@ cdef void run_long_channels(const Job* job, Frame* frame, Py_ssize_t start, Py_s
         channel = 0 if channel + 1 == job.channels else channel + 1
 
 
-cdef void spread_channels(const Job* job, float* values, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
+cdef inline void spread_channels(
+    const Traversal* job, float* values, Py_ssize_t start, Py_ssize_t count
+) noexcept nogil:
     """Slot W's value for each of `count` elements. Writes up to a vector more."""
     cdef const float* w = <float*>job.frame.source[W]
     cdef Py_ssize_t channel = start // job.width % job.channels, first = -(start % job.width), run, i
@@ -28,19 +40,26 @@ cdef void spread_channels(const Job* job, float* values, Py_ssize_t start, Py_ss
         channel = 0 if channel + run == job.channels else channel + run
 
 
-cdef void run_short_channels(const Job* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef inline void run_short_channels(
+    const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop
+) noexcept nogil:
     """Spreads W over a piece of a sample, or over several small samples, and uses that wherever it recurs."""
     cdef float[PIECE + CACHE_LINE] buffer
     cdef float* values = buffer + -<uintptr_t>buffer % CACHE_LINE // sizeof(float)
     cdef Py_ssize_t period = job.width * job.channels, first, count, recurrence
-    cdef Py_ssize_t head = to_next_line(&job.frame, OUT, start)
-    if head and stop - start > LONG_SPAN:
-        run_short_channels(job, frame, start, start + head)
-        start += head
     period *= max(PIECE // period, 1)
     frame.w_index_mask = -1
     for first from start <= first < min(start + period, stop) by PIECE:
         count = min(<Py_ssize_t>PIECE, start + period - first, stop - first)
-        spread_channels(job, values, first, count)
+        apart(spread_channels, job, values, first, count)
         for recurrence from first <= recurrence < stop by period:
             step_piece(job, frame, recurrence, min(count, stop - recurrence), W, values)
+
+
+cdef inline void run_channels(const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    cdef Py_ssize_t head = to_next_line(&job.frame, OUT, start) if stop - start > LONG_SPAN else 0
+    if job.width >= LONG_SPAN:
+        run_long_channels(job, frame, start, stop)
+    else:
+        apart(run_short_channels, job, frame, start, start + head)
+        apart(run_short_channels, job, frame, start + head, stop)

@@ -1,5 +1,20 @@
+# LayerNorm's forward pass: a group of rows is measured, and normalised while it is still in the cache.
+from apart cimport apart
+from drivers.layer_norm_rows cimport (
+    GROUP_ROWS, SEGMENT, Shape, Span, Sums, first_span, next_span, nth_segment, whole_lines, write,
+)
+from dtype cimport BF16, F16, F32
+from libc.float cimport FLT_MAX
+from libc.math cimport INFINITY, sqrt
+from output cimport finish_streaming
+from tasks cimport Range, ceil_div, nth_range, run_tasks
+from vec cimport LANES, element, first_lanes, load, madd, prefetch, splat, store, sum_lanes, vec
+
 cdef struct Moments:
     double mean, variance
+
+cdef extern from "apart.h" nogil:
+    Moments moments_apart "apart"(...)
 
 cdef struct Forward:
     Shape shape
@@ -14,9 +29,24 @@ cdef struct Forward:
     Py_ssize_t ahead  # elements from a store to the prefetch beside it, or 0 if x is in the cache
     Moments* measured  # of each segment, and then each row, if threads share rows
 
-# (x - shift) * scale + bias. The bias carries the part of the mean that float32 cannot hold.
+# n = (x * boost - shift) * scale + bias. The boost, a power of two, keeps the other three within float32's range, and
+# the bias carries the part of the mean that float32 cannot hold.
+cdef struct Scaling:
+    float boost, shift, scale, bias
+
 cdef struct Normalizer:
-    vec shift, scale, bias
+    vec boost, shift, scale, bias
+
+
+cdef inline Scaling scaling_for(Moments moments, double epsilon) noexcept nogil:
+    cdef double square = moments.variance + epsilon, inverse = 1 / sqrt(square)
+    cdef bint tiny = square < 1e-60 and moments.variance > 0, huge = square > 1e60
+    cdef double boost = 2.0**64 if tiny else 2.0**-64 if huge else 1
+    cdef float shift = <float>(moments.mean * boost)
+    cdef float scale = <float>(inverse * (2.0**-64 if tiny else 2.0**64 if huge else 1))
+    if epsilon > 0:  # then a constant row, which gets no boost, is 0 and not NaN
+        scale = min(FLT_MAX, scale)
+    return Scaling(<float>boost, shift, scale, <float>((shift - moments.mean * boost) * scale))
 
 
 cdef inline Sums add_deviations(
@@ -46,7 +76,7 @@ cdef inline Moments moments_about(
     return Moments(mean, sum_lanes(a.products) * share - mean * mean)
 
 
-cdef Moments moments_in_float64(const char* x, int dtype, Py_ssize_t length) noexcept nogil:
+cdef inline Moments moments_in_float64(const char* x, int dtype, Py_ssize_t length) noexcept nogil:
     cdef float values[SEGMENT]
     cdef double total = 0, squares = 0
     cdef Py_ssize_t i
@@ -71,7 +101,7 @@ cdef inline Moments measure(
         shift += <float>moments.mean
         moments = moments_about(x, dtype, length, share, shift)
     if not (0 <= moments.variance < INFINITY and moments.variance + epsilon > 1e-30):
-        return moments_in_float64(x, dtype, length)  # the squares left float32's range
+        return moments_apart(moments_in_float64, x, dtype, length)  # the squares left float32's range
     return Moments(shift + moments.mean, moments.variance)
 
 
@@ -89,7 +119,7 @@ cdef inline void measure_each(
         out[i] = measure(element(x, dtype, i * length), dtype, length, share, shifts[i], job.epsilon)
 
 
-cdef void measure_segments(const Forward* job, Range elements, Py_ssize_t length, Moments* out) noexcept nogil:
+cdef inline void measure_segments(const Forward* job, Range elements, Py_ssize_t length, Moments* out) noexcept nogil:
     if job.shape.dtype == F32:
         measure_each(job, F32, elements, length, out)
     elif job.shape.dtype == F16:
@@ -98,7 +128,7 @@ cdef void measure_segments(const Forward* job, Range elements, Py_ssize_t length
         measure_each(job, BF16, elements, length, out)
 
 
-cdef Moments measure_long_row(const Forward* job, Py_ssize_t row) noexcept nogil:
+cdef inline Moments measure_long_row(const Forward* job, Py_ssize_t row) noexcept nogil:
     """Merges the row's segments in order (Chan, Golub and LeVeque, 1979)."""
     cdef Moments total = Moments(0, 0), part
     cdef Range segment
@@ -109,7 +139,7 @@ cdef Moments measure_long_row(const Forward* job, Py_ssize_t row) noexcept nogil
         if job.measured:
             part = job.measured[row * job.shape.segments + index]
         else:
-            measure_segments(job, segment, segment.stop - segment.start, &part)
+            apart(measure_segments, job, segment, segment.stop - segment.start, &part)
         share = <double>(segment.stop - segment.start) / (segment.stop - row * job.shape.width)
         gap = part.mean - total.mean
         total.variance += share * (part.variance - total.variance + (1 - share) * gap * gap)
@@ -122,7 +152,7 @@ cdef inline void normalize_vector(
     bint streams,
 ) noexcept nogil:
     cdef vec y = madd(
-        madd(load(job.x, dtype, span.start + i, count) - row.shift, row.scale, row.bias),
+        madd(madd(load(job.x, dtype, span.start + i, count), row.boost, -row.shift), row.scale, row.bias),
         load(job.gamma, gamma_dtype, span.parameter + i, count),
         load(job.beta, gamma_dtype, span.parameter + i, count),
     )
@@ -148,24 +178,21 @@ cdef inline void normalize_as(
     const Forward* shared, int dtype, int gamma_dtype, Range elements, const Moments* moments, Py_ssize_t rows
 ) noexcept nogil:
     cdef Forward job = shared[0]  # a copy, which the compiler knows that no store changes
-    cdef float shift[GROUP_ROWS]
-    cdef float scale[GROUP_ROWS]
-    cdef float bias[GROUP_ROWS]
-    cdef Py_ssize_t row
-    for row in range(rows):
-        # Beyond this variance, x - mean may overflow.
-        shift[row] = <float>moments[row].mean if moments[row].variance < 1e68 else 0
-        scale[row] = <float>(1 / sqrt(moments[row].variance + job.epsilon))
-        bias[row] = <float>((shift[row] - moments[row].mean) * scale[row])
+    cdef Scaling scalings[GROUP_ROWS]
+    cdef Scaling row
+    cdef Py_ssize_t i
+    for i in range(rows):
+        scalings[i] = scaling_for(moments[i], job.epsilon)
     cdef Normalizer normalizer
     cdef Span span = first_span(&job.shape, elements.start, elements.stop)
     while span.length:
-        normalizer = Normalizer(splat(shift[span.row]), splat(scale[span.row]), splat(bias[span.row]))
+        row = scalings[span.row]
+        normalizer = Normalizer(splat(row.boost), splat(row.shift), splat(row.scale), splat(row.bias))
         normalize_span(&job, dtype, gamma_dtype, normalizer, span)
         span = next_span(&job.shape, span, elements.stop)
 
 
-cdef void normalize(const Forward* job, Range elements, const Moments* moments, Py_ssize_t rows) noexcept nogil:
+cdef inline void normalize(const Forward* job, Range elements, const Moments* moments, Py_ssize_t rows) noexcept nogil:
     if job.shape.dtype == F32:
         normalize_as(job, F32, F32, elements, moments, rows)
     elif job.shape.gamma_dtype == F16:
@@ -188,7 +215,7 @@ cdef inline Py_ssize_t rows_per_task(const Forward* job) noexcept nogil:
     return job.shape.group * (max(1, 64 // job.shape.segments) if job.streams else 1)
 
 
-cdef void forward_rows_task(const void* shared, Py_ssize_t index) noexcept nogil:
+cdef inline void forward_rows_task(const void* shared, Py_ssize_t index) noexcept nogil:
     cdef const Forward* job = <const Forward*>shared
     cdef Moments moments[GROUP_ROWS]
     cdef Range rows = nth_range(index, rows_per_task(job), job.shape.rows), elements
@@ -197,74 +224,40 @@ cdef void forward_rows_task(const void* shared, Py_ssize_t index) noexcept nogil
         count = min(job.shape.group, rows.stop - rows.start)
         elements = Range(rows.start * job.shape.width, (rows.start + count) * job.shape.width)
         if job.shape.segments == 1:
-            measure_segments(job, elements, job.shape.width, moments)
+            apart(measure_segments, job, elements, job.shape.width, moments)
         else:
-            moments[0] = measure_long_row(job, rows.start)
+            moments[0] = moments_apart(measure_long_row, job, rows.start)
         for i in range(count):
             report(job, rows.start + i, moments[i])
-        normalize(job, elements, moments, count)
+        apart(normalize, job, elements, moments, count)
         rows.start += count
     if job.streams:
         finish_streaming()
 
 
-cdef void measure_segment_task(const void* shared, Py_ssize_t index) noexcept nogil:
+cdef inline void measure_segment_task(const void* shared, Py_ssize_t index) noexcept nogil:
     cdef const Forward* job = <const Forward*>shared
     cdef Range segment = nth_segment(&job.shape, index // job.shape.segments, index % job.shape.segments)
-    measure_segments(job, segment, segment.stop - segment.start, job.measured + index)
+    apart(measure_segments, job, segment, segment.stop - segment.start, job.measured + index)
 
 
-cdef void normalize_segment_task(const void* shared, Py_ssize_t index) noexcept nogil:
+cdef inline void normalize_segment_task(const void* shared, Py_ssize_t index) noexcept nogil:
     cdef const Forward* job = <const Forward*>shared
     cdef const Moments* moments = job.measured + job.shape.rows * job.shape.segments
     cdef Py_ssize_t row
     for row in range(job.shape.rows):  # so that gamma is read from memory once
-        normalize(job, nth_segment(&job.shape, row, index), moments + row, 1)
+        apart(normalize, job, nth_segment(&job.shape, row, index), moments + row, 1)
     if job.streams:
         finish_streaming()
 
 
-cdef void forward_in_segments(Forward* job, int threads) noexcept nogil:
+cdef inline void run_forward(Forward* job, int threads) noexcept nogil:
     cdef Py_ssize_t segments = job.shape.rows * job.shape.segments, row
+    if not job.measured:
+        run_tasks(forward_rows_task, job, ceil_div(job.shape.rows, rows_per_task(job)), threads)
+        return
     run_tasks(measure_segment_task, job, segments, threads)
     for row in range(job.shape.rows):
-        job.measured[segments + row] = measure_long_row(job, row)
+        job.measured[segments + row] = moments_apart(measure_long_row, job, row)
         report(job, row, job.measured[segments + row])
     run_tasks(normalize_segment_task, job, job.shape.segments, threads)
-
-
-def forward(x, gamma, beta, norm_axis, params_axis, epsilon, out, return_stats, int threads):
-    """y, or (y, mean, variance)."""
-    cdef Forward job
-    cdef int axis = describe(&job.shape, x, gamma, norm_axis, params_axis, epsilon)
-    if axis < 0 or type(return_stats) is not bool:
-        return None
-    if not fits(beta, job.shape.gamma_dtype, gamma, 0, cnp.PyArray_NDIM(gamma)):
-        return None
-    job.streams = False
-    if out is None:
-        out = new_like(x)
-    elif not fits(out, job.shape.dtype, x, 0, cnp.PyArray_NDIM(x)) or not cnp.PyArray_ISWRITEABLE(out):
-        return None
-    elif overlap(out, gamma) or overlap(out, beta) or (overlap(out, x) and data(out) != data(x)):
-        return None
-    elif data(out) != data(x):
-        job.streams = outgrows_cache(&job.shape, 2)
-    gamma, beta = repeated(gamma, job.shape.period), repeated(beta, job.shape.period)
-    job.x, job.gamma, job.beta, job.y, job.epsilon = data(x), data(gamma), data(beta), data(out), epsilon
-    job.mean, job.measured = NULL, NULL
-    if return_stats:
-        mean = cnp.PyArray_EMPTY(axis, cnp.PyArray_DIMS(x), cnp.NPY_FLOAT32, False)
-        variance = new_like(mean)
-        job.mean, job.variance = <float*>data(mean), <float*>data(variance)
-    threads = threads_worth_using(threads, cnp.PyArray_SIZE(x), LEAST_PER_THREAD)
-    if job.shape.segments > 16 and (job.shape.rows < 4 * threads or job.shape.period > 256 * SEGMENT):
-        scratch = new_scratch(job.shape.rows * (job.shape.segments + 1) * sizeof(Moments))
-        job.measured = <Moments*>data(scratch)
-    job.ahead = job.shape.group * job.shape.width if outgrows_cache(&job.shape, 2) else 0
-    with nogil:
-        if job.measured:
-            forward_in_segments(&job, threads)
-        else:
-            run_tasks(forward_rows_task, &job, ceil_div(job.shape.rows, rows_per_task(&job)), threads)
-    return (out, mean, variance) if return_stats else out
