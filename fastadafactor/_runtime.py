@@ -1,5 +1,6 @@
 """Thread control, and a description of the build in use."""
 
+import ctypes
 import math
 import os
 from contextlib import suppress
@@ -9,11 +10,11 @@ from typing import Any
 from . import _native
 from ._checks import integer
 from ._native import cpu
+from ._native.cpu import MAX_THREADS as MAX_THREADS
 
 __version__ = "0.1.0"
 
-# OpenMP aborts the process when it cannot start a thread.
-MAX_THREADS = 1024
+OMP_PAUSE_SOFT = 1
 
 
 def get_num_threads() -> int:
@@ -23,8 +24,7 @@ def get_num_threads() -> int:
 
 def set_num_threads(n: int | None) -> None:
     """Use `n` threads from now on. `None` returns to the default, which follows torch and threadpoolctl."""
-    count = 0 if n is None else integer("n", n, 1, MAX_THREADS)
-    cpu.choose_threads(count if _native.pool.OPENMP else 0)
+    cpu.choose_threads(0 if n is None else integer("n", n, 1, MAX_THREADS))
 
 
 def info() -> dict[str, Any]:
@@ -47,14 +47,35 @@ def cgroup_cpu_limit(membership: Path = Path("/proc/self/cgroup"), root: Path = 
             continue
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
+        # Version 1 may mount its controllers under another order of their names.
+        mounts = [mount for mount in root.glob("*cpu*") if "cpu" in mount.name.split(",")] if controllers else [root]
+        for folder in (mount / part for mount in mounts for part in (group, *group.parents)):
             with suppress(OSError, ValueError):  # no such file, or a quota of "max"
-                quota, period = " ".join((root / controllers / folder / name).read_text() for name in files).split()
+                quota, period = " ".join((folder / name).read_text() for name in files).split()
                 if int(quota) > 0:
                     limit = min(limit, math.ceil(int(quota) / int(period)))
     return limit
 
 
+def _stop_pools() -> None:
+    """torch may bring a second libgomp under another name. Being global, it serves the kernels that load after it."""
+    _native.pool.stop()
+    process = ctypes.CDLL(None)
+    if _is_libgomp(process) and hasattr(process, "omp_pause_resource_all"):
+        process.omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+def _avoid_lost_pool() -> None:
+    """A libgomp too old to be stopped would wait for ever for its parent's threads."""
+    process = ctypes.CDLL(None)
+    if _is_libgomp(process) and not hasattr(process, "omp_pause_resource_all"):
+        cpu.forbid_threads()
+
+
+def _is_libgomp(library: ctypes.CDLL) -> bool:
+    return hasattr(library, "GOMP_parallel") and not hasattr(library, "__kmpc_fork_call")  # LLVM's has both
+
+
 if not os.environ.get("OMP_NUM_THREADS"):
     cpu.limit_default_threads(cgroup_cpu_limit())
-os.register_at_fork(before=lambda: _native.pool.stop())
+os.register_at_fork(before=_stop_pools, after_in_child=_avoid_lost_pool)

@@ -2,9 +2,11 @@
 
 import ast
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +35,17 @@ def test_an_unavailable_instruction_set_fails_at_import():
     assert (
         "FASTADAFACTOR_ISA must be one of" in run_python("import fastadafactor", False, FASTADAFACTOR_ISA="sve").stderr
     )
+
+
+def test_only_built_instruction_sets_are_offered(tmp_path):
+    wider = shutil.ignore_patterns("*_avx*", "__pycache__")
+    shutil.copytree(Path(fa.__file__).parent, tmp_path / "fastadafactor", ignore=wider)
+    code = f"""
+        import sys; sys.path.insert(0, {str(tmp_path)!r})
+        import fastadafactor as fa
+        print(fa.info()["available_isas"], fa.ops.relu([-1, 2]))
+    """
+    assert run_python(code, FASTADAFACTOR_ISA="").stdout == "['baseline'] [0. 2.]\n"
 
 
 def test_import_is_light_and_keeps_subnormals():
@@ -76,6 +89,11 @@ def test_default_threads():
             "3:memory:/\n2:cpu,cpuacct:/",
             {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"},
             4,
+        ),
+        (
+            "2:cpuacct,cpu:/job",
+            {"cpu,cpuacct/job/cpu.cfs_quota_us": "200", "cpu,cpuacct/job/cpu.cfs_period_us": "100"},
+            2,
         ),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, MAX_THREADS),
     ],

@@ -55,7 +55,8 @@ def short_spins() -> Iterator[None]:
                 del os.environ["GOMP_SPINCOUNT"]
 
 
-available_isas = cpu.supported_isas()
+# A build for several architectures at once, such as macOS's universal2, has only the baseline.
+available_isas = [name for name in cpu.supported_isas() if find_spec(f"{__name__}.elementwise_{name}")]
 isa = available_isas[-1]
 _loaded: set[str] = set()
 _loading = RLock()
