@@ -10,7 +10,7 @@ import numpy as np
 from tests.primitive_table import ACTIVATIONS, BY_NAME
 
 from .bench_primitives import Call, Row, bound, main
-from .harness import compare, duration
+from .harness import checked, compare, duration
 from .tables import tensor
 
 SHAPES = [(8, 8), (64, 768), (1001, 333), (512, 3072), (4096, 4096)]
@@ -25,7 +25,7 @@ def arguments(name: str, shape: list[int], dtype: str) -> tuple[dict[str, Any], 
 
 def ours(name: str, shape: list[int], dtype: str, allocating: bool) -> Call:
     values, out = arguments(name, shape, dtype)
-    return bound(BY_NAME[name], values, out=None if allocating else out)
+    return checked(bound(BY_NAME[name], values, out=None if allocating else out), BY_NAME[name].expected(values)["out"])
 
 
 def in_torch(name: str, shape: list[int], dtype: str, allocating: bool) -> Call:

@@ -9,6 +9,7 @@ import numpy as np
 
 import fastadafactor as fa
 
+from .harness import checked
 from .tables import Table, main, tensor
 
 EPSILON = 1e-5
@@ -22,13 +23,33 @@ def arrays(dtype: str, shape: list[int], note: str) -> tuple[Any, Any, Any]:
     return (x.T if note == "transposed" else x + 100 if note == "mean 100" else x), gamma, beta
 
 
+def normalised(x: Any) -> tuple[Any, Any]:
+    """In float64, with each row's 1 / deviation."""
+    x = x.astype(np.float64)
+    scale = (x.var(-1, keepdims=True) + EPSILON) ** -0.5
+    return (x - x.mean(-1, keepdims=True)) * scale, scale
+
+
+def exact(x: Any, gamma: Any, beta: Any) -> Any:
+    return normalised(x)[0] * gamma.astype(np.float64) + beta.astype(np.float64)
+
+
+def exact_gradient(dy: Any, x: Any, gamma: Any) -> list[Any]:
+    (n, scale), dy = normalised(x), dy.astype(np.float64)
+    h = dy * gamma.astype(np.float64)
+    dx = scale * (h - h.mean(-1, keepdims=True) - n * (h * n).mean(-1, keepdims=True))
+    return [dx, (dy * n).sum(0), dy.sum(0)]
+
+
 def ours(*case: Any) -> Call:
     x, gamma, beta = arrays(*case)
-    return partial(fa.ops.layer_norm, x, gamma, beta, -1, -1, EPSILON, np.empty(x.shape, x.dtype))
+    out = np.empty(x.shape, x.dtype)
+    return checked(partial(fa.ops.layer_norm, x, gamma, beta, -1, -1, EPSILON, out), exact(x, gamma, beta))
 
 
 def ours_allocating(*case: Any) -> Call:
-    return partial(fa.ops.layer_norm, *arrays(*case), -1, -1, EPSILON)
+    given = arrays(*case)
+    return checked(partial(fa.ops.layer_norm, *given, -1, -1, EPSILON), exact(*given))
 
 
 def with_torch(*case: Any) -> Call:
@@ -64,7 +85,9 @@ def with_onnx_runtime(*case: Any) -> Call:
 def our_gradient(*case: Any) -> Call:
     x, gamma, beta = arrays(*case)
     dy, mean, var = fa.ops.layer_norm(x, gamma, beta, return_stats=True)
-    return partial(fa.ops.layer_norm_grad, dy, x, gamma, mean, var, -1, -1, EPSILON)
+    dy /= 64  # or its column sums overflow float16
+    call = partial(fa.ops.layer_norm_grad, dy, x, gamma, mean, var, -1, -1, EPSILON)
+    return checked(call, exact_gradient(dy, x, gamma))
 
 
 def torch_gradient(*case: Any) -> Call:
@@ -74,7 +97,7 @@ def torch_gradient(*case: Any) -> Call:
     x, gamma, beta = map(tensor, arrays(*case))
     dy, mean, rstd = torch.native_layer_norm(x, gamma.shape, gamma, beta, EPSILON)
     kernel = torch.ops.aten.native_layer_norm_backward.default
-    return partial(kernel, dy, x, gamma.shape, mean, rstd, gamma, beta, [True] * 3)
+    return partial(kernel, dy / 64, x, gamma.shape, mean, rstd, gamma, beta, [True] * 3)
 
 
 def label(dtype: str, shape: list[int], note: str) -> str:

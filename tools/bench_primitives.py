@@ -13,7 +13,7 @@ import numpy as np
 
 from tests.primitive_table import ARRAYS, BY_NAME, DEFAULTS, PRIMITIVES, Case, library_function
 
-from .harness import compare, duration, publish
+from .harness import checked, compare, duration, publish
 from .workloads import shapes_of, tensors
 
 Call = Callable[[], object]
@@ -45,8 +45,25 @@ def bound(case: Case, values: dict[str, Any], **more: Any) -> Call:
     return functools.partial(library_function(case), *map(values.get, case.inputs), **attributes, **more)
 
 
+def bound_and_checked(case: Case, values: dict[str, Any]) -> Call:
+    """Rows are stepped alone, so 256 of them, from the first to the last, stand for arrays too large for float64."""
+    stepped = np.unique(values["indices"]) if case.repeats else np.arange(len(values.get("var", values.get("grad"))))
+    rows = np.unique(stepped[np.linspace(0, len(stepped) - 1, 256).astype(int)])
+    chosen = np.isin(values["indices"], rows) if case.repeats else rows
+    sample = values | {name: values[name][chosen if name == "grad" else rows] for name in ARRAYS & values.keys()}
+    if case.repeats:
+        sample["indices"] = np.searchsorted(rows, values["indices"][chosen])
+    names, expected = [*case.results, *case.updated], case.expected(sample)
+
+    def outcome(results: Any) -> list[Any]:
+        arrays = [*(results if len(case.results) > 1 else [results]), *map(values.get, case.updated)]
+        return [array[rows] for array in arrays]
+
+    return checked(bound(case, values), [expected[name] for name in names], outcome)
+
+
 def ours(name: str, shape: list[int], dtype: str) -> Call:
-    return bound(BY_NAME[name], arguments(BY_NAME[name], tuple(shape), dtype))
+    return bound_and_checked(BY_NAME[name], arguments(BY_NAME[name], tuple(shape), dtype))
 
 
 def numpy_formula(name: str, shape: list[int], dtype: str) -> Call:
@@ -104,6 +121,7 @@ def index_batches() -> np.ndarray:
 def ours_on_table(name: str) -> Call:
     case = BY_NAME[name]
     values = arguments(case, TABLE) | {"grad": np.ones((INDEX_COUNT, TABLE[1]), np.float32)}
+    bound_and_checked(case, values | {"indices": index_batches()[0]})
     calls = itertools.cycle([bound(case, values | {"indices": indices}) for indices in index_batches()])
     return lambda: next(calls)()
 

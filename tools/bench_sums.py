@@ -9,6 +9,7 @@ import numpy as np
 
 import fastadafactor as fa
 
+from .harness import checked
 from .tables import Table, main, tensor
 
 Axes = list[int] | None
@@ -20,7 +21,8 @@ def array(dtype: str, shape: list[int], transposed: bool) -> Any:
 
 
 def ours(axes: Axes, *case: Any) -> Callable[[], object]:
-    return partial(fa.ops.reduce_sum, array(*case), axes)
+    x = array(*case)
+    return checked(partial(fa.ops.reduce_sum, x, axes), x.sum(axes and tuple(axes), np.float64))
 
 
 def with_torch(axes: Axes, *case: Any) -> Callable[[], object]:

@@ -10,15 +10,17 @@ import fastadafactor as fa
 from fastadafactor import _native
 from tests.kernel_inputs import kernel_inputs
 from tests.primitive_table import ACTIVATIONS, ARRAYS, BY_NAME, PRIMITIVES
+from tests.reference import adafactor_update
 from tests.support import normal
 
-from . import bench_activations, bench_fuse, bench_primitives
-from .bench_primitives import Call, Row, bound, main
-from .harness import compare
+from . import bench_activations, bench_fuse, bench_layer_norm, bench_primitives
+from .bench_primitives import Call, Row, bound, bound_and_checked, main
+from .harness import checked, compare, in_float64
 from .peers import LR
 from .tables import tensor
 
 INPUTS = {"tiny": (5, 7), "odd": (337, 211), "strided": (613, 389), "large": (2711, 1410)}
+CHECKED_LR = 0.25
 CLASSES = [f"{prefix}{kind}" for kind in ("Adafactor", "AdamW", "Lamb") for prefix in ("fa.", "fa.torch.")]
 KERNELS = ["fa.FusedAdaFactor", "fa.FusedAdaFactorWithGlobalNorm", "fused_ada_factor", "lamb"]
 REDUCTIONS = ["layer_norm", "layer_norm_grad", "reduce_sum", "reduce_mean"]
@@ -46,35 +48,69 @@ def elementwise_values(name: str, kind: str, dtype: str) -> dict[str, Any]:
     return bench_primitives.arguments(BY_NAME[name], INPUTS[kind], dtype)
 
 
-def ours(name: str, kind: str, dtype: str) -> Call:
+def first_step(name: str, param: Any, grad: Any, lr: float) -> Any:
+    """The weights after an optimizer's first step from empty state, with the settings that `optimizer` gives it."""
+    param, grad = in_float64(param), in_float64(grad)
+    if name.endswith("AdamW"):
+        return param - lr * (grad / (abs(grad) + 1e-8) + 0.01 * param)
+    if name.lower().endswith("lamb"):
+        update = grad / (abs(grad) + 1e-6)
+        return param - lr * np.linalg.norm(param) / np.linalg.norm(update) * update
+    return param - adafactor_update(param, grad, {}, lr=lr, beta2=0, scale_parameter=name in CLASSES)
+
+
+def optimizer(name: str, kind: str, dtype: str, lr: float) -> tuple[Call, Any, Any]:
+    """The step, its weights and its gradient."""
     shape = INPUTS[kind]
-    x, given = normal(shape, dtype), laid_out(normal(shape, dtype, seed=1), kind)
-    gamma, statistic = x[0].copy(), np.ones(shape[0], np.float32)
-    if name in BY_NAME:
-        case, values = BY_NAME[name], elementwise_values(name, kind, dtype)
-        read = {key: laid_out(values[key], kind) for key in ARRAYS & values.keys() - set(case.updated)}
-        return bound(case, values | read)
     if name.startswith("fa.torch."):
         import fastadafactor.torch
 
-        return getattr(fastadafactor.torch, name.removeprefix("fa.torch."))(parameter(kind, dtype), lr=LR).step
+        (param,) = parameter(kind, dtype)
+        return getattr(fastadafactor.torch, name.removeprefix("fa.torch."))([param], lr=lr).step, param, param.grad
+    param, grad = normal(shape, dtype), laid_out(normal(shape, dtype, seed=1), kind)
+    inputs = list(kernel_inputs(shape, dtype, param=param, gradient=grad, lr=np.float32(lr)).values())
     if name in CLASSES:
-        return functools.partial(getattr(fa, name.removeprefix("fa."))([x], lr=LR).step, [given])
-    if name == "fa.fuse":
-        return functools.partial(fa.fuse(bench_fuse.adam), np, given, x, x * x + 1, x.copy())
-    inputs = list(kernel_inputs(shape, dtype, gradient=given, lr=np.float32(LR)).values())
-    if name.startswith("fa.Fused"):
+        step = functools.partial(getattr(fa, name.removeprefix("fa."))([param], lr=lr).step, [grad])
+    elif name == "lamb":
+        step = functools.partial(fa.ops.lamb, param, *np.zeros((2, *shape), "f"), lr, 0.9, 0.99, 1e-6, 0.0, 1, grad)
+    elif name == "fused_ada_factor":
+        step = functools.partial(fa.ops.fused_ada_factor, *inputs)
+    else:
         kernel = getattr(fa, name.removeprefix("fa."))(shape, dtype)
-        return functools.partial(kernel.launch, [*inputs, np.float32(2)][: kernel.input_count])
-    arguments = {
-        "fused_ada_factor": inputs,
-        "lamb": (x, np.zeros(shape, np.float32), np.zeros(shape, np.float32), LR, 0.9, 0.99, 1e-6, 0.0, 9, given),
-        "layer_norm": (given, gamma, gamma),
-        "layer_norm_grad": (given, x, gamma, statistic, statistic),
-        "reduce_sum": (given, 0),
-        "reduce_mean": (given, 1),
-    }
-    return functools.partial(getattr(fa.ops, name), *arguments[name])
+        step = functools.partial(kernel.launch, [*inputs, np.float32(2)][: kernel.input_count])
+    return step, param, grad
+
+
+def ours(name: str, kind: str, dtype: str) -> Call:
+    if name in BY_NAME:
+        case, values = BY_NAME[name], elementwise_values(name, kind, dtype)
+        values |= {key: laid_out(values[key], kind) for key in ARRAYS & values.keys() - set(case.updated)}
+        if name in ACTIVATION_NAMES:
+            return checked(bound(case, values), case.expected(values)["out"])
+        return bound_and_checked(case, values)
+    if name in CLASSES + KERNELS:
+        # The timed rate is too small to show in the weights, so a twin takes a larger step.
+        step, param, grad = optimizer(name, kind, dtype, CHECKED_LR)
+        checked(step, first_step(name, param, grad, CHECKED_LR), lambda _: param)
+        return optimizer(name, kind, dtype, LR)[0]
+    x, given = normal(INPUTS[kind], dtype), laid_out(normal(INPUTS[kind], dtype, seed=1), kind)
+    gamma, wide = x[0].copy(), in_float64(given)
+    if name == "fa.fuse":
+        arguments = np, given, x, x * x + 1, x.copy()
+        call = functools.partial(fa.fuse(bench_fuse.adam), *arguments)
+        return checked(call, bench_fuse.adam(*arguments))
+    statistics = [statistic(in_float64(x), -1).astype(np.float32) for statistic in (np.mean, np.var)]
+    options = -1, -1, bench_layer_norm.EPSILON
+    arguments, expected = {
+        "layer_norm": ((given, gamma, gamma, *options), lambda: bench_layer_norm.exact(given, gamma, gamma)),
+        "layer_norm_grad": (
+            (given, x, gamma, *statistics, *options),
+            lambda: bench_layer_norm.exact_gradient(given, x, gamma),
+        ),
+        "reduce_sum": ((given, 0), lambda: wide.sum(0)),
+        "reduce_mean": ((given, 1), lambda: wide.mean(1)),
+    }[name]
+    return checked(functools.partial(getattr(fa.ops, name), *arguments), expected())
 
 
 def ours_on_avx2(name: str, kind: str, dtype: str) -> Call | None:

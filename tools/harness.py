@@ -2,6 +2,7 @@
 
 A contender is a module-level function `prepare(*case)` that returns the call to time, or None where it does not apply.
 Each runs in a process of its own, since idle thread pools spin, and they take turns, so that all meet the same noise.
+`prepare` passes the call through `checked`, so that a wrong result is never timed.
 """
 
 import importlib
@@ -18,9 +19,37 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ROOT = Path(__file__).parent.parent
 ROUNDS = 5
 Contender = Callable[..., Callable[[], object] | None]
+
+
+def checked(
+    call: Callable[[], Any], expected: Any, outcome: Callable[[Any], Any] | None = None, tolerance: float = 2e-5
+) -> Callable[[], Any]:
+    """Makes the call once, and returns it if it gave the expected array, tensor or list of them.
+
+    `outcome` turns the call's result into what to compare, such as the arrays that it updated. An element may be off by
+    one step of its dtype, and by `tolerance` times the largest expected one. Too small an update would pass unmade.
+    """
+    got = outcome(call()) if outcome else call()
+    pairs = zip(got, expected, strict=True) if isinstance(expected, (list, tuple)) else [(got, expected)]
+    for place, (result, right) in enumerate(pairs):
+        step = {"float16": 2**-10, "bfloat16": 2**-7}.get(str(result.dtype).removeprefix("torch."), 2**-23)
+        result, right = in_float64(result), in_float64(right)
+        if result.shape != right.shape:
+            raise AssertionError(f"result {place} has shape {result.shape}, not {right.shape}")
+        wrong = ~(abs(result - right) <= step * abs(right) + tolerance * abs(right).max(initial=0))
+        if wrong.any():
+            first = f"{result[wrong][0]} for {right[wrong][0]}"
+            raise AssertionError(f"result {place} is wrong in {wrong.sum()} of {wrong.size} elements, first {first}")
+    return call
+
+
+def in_float64(array: Any) -> Any:
+    return np.asarray(array.detach().double() if hasattr(array, "detach") else array, np.float64)
 
 
 def sample(call: Callable[[], object], seconds: float) -> list[float]:
@@ -63,7 +92,9 @@ def serve(module: str, function: str) -> None:
 
 def ask(worker: "subprocess.Popen[str]", verb: str, argument: object) -> list[float] | None:
     print(json.dumps([verb, argument]), file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline())
+    if not (reply := worker.stdout.readline()):
+        raise RuntimeError(f"{'.'.join(worker.args[-2:])} failed to {verb} {argument}; its error is above")
+    return json.loads(reply)
 
 
 def compare(
