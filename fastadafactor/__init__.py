@@ -4,14 +4,17 @@ from . import graph, ops
 from ._runtime import __version__, get_num_threads, info, set_num_threads
 from .graph import fuse
 from .kernel import FusedAdaFactor, FusedAdaFactorWithGlobalNorm
-from .optimizers import Adafactor, AdamW, Lamb
+from .optimizers import SGD, Adafactor, Adam, AdamW, Lamb, Lion
 
 __all__ = [
+    "SGD",
     "Adafactor",
+    "Adam",
     "AdamW",
     "FusedAdaFactor",
     "FusedAdaFactorWithGlobalNorm",
     "Lamb",
+    "Lion",
     "__version__",
     "fuse",
     "get_num_threads",

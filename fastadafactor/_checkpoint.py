@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _checks as check
+from ._algorithms.base import Algorithm, Part, Shape
+from ._algorithms.options import MAX_SEED, MAX_STEP
 from ._checks import Array
-from ._core.rules import MAX_SEED, MAX_STEP, Rule, Shape, check_saved_values
-from ._native.batch import ALGORITHMS, Slot
+from ._native.batch import Slot
 
 FORMAT_VERSION = 1
+ALGORITHMS = ("Adafactor", "AdamW", "Lamb", "Adam", "SGD", "Lion")
+FACTORINGS = ("last", "largest")
 RELATIVE_STEPS = -1.0  # in place of an lr of None
 
 
@@ -20,20 +23,28 @@ class Saved(NamedTuple):
     options: Mapping[str, Any]
 
 
-def save(rule: Rule, names: Sequence[object], saved: Saved) -> dict[str, Array]:
-    numbers = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHMS.index(rule.algorithm)}
-    flat = {key: np.array(value, np.int64) for key, value in (numbers | {"seed": saved.options["seed"]}).items()}
-    flat["lr"] = np.array(RELATIVE_STEPS if saved.options["lr"] is None else saved.options["lr"])
-    for name, state, slot in zip(names, saved.states, saved.slots, strict=True):
+def save(
+    algorithm: Algorithm, names: Sequence[object], states: list[dict[str, Any]], slots: list[Slot]
+) -> dict[str, Array]:
+    options = algorithm.options
+    numbers = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHMS.index(algorithm.name), "seed": options["seed"]}
+    if factor := FACTORINGS.index(options.get("factor", "last")):
+        numbers["factor"] = factor
+    flat = {key: np.array(value, np.int64) for key, value in numbers.items()}
+    flat["lr"] = np.array(RELATIVE_STEPS if options["lr"] is None else options["lr"])
+    for name, state, slot in zip(names, states, slots, strict=True):
         if any(slot.remembered):
             flat[f"state/{name}/memo"] = np.array(slot.remembered, np.float64).view(np.int64)
         for key, value in (state | {"stream": slot.stream}).items():
-            flat[f"state/{name}/{key}"] = np.array(value, np.int64 if isinstance(value, int) else np.float32)
+            dtype = np.int64 if isinstance(value, int) else np.float64 if value.itemsize == 8 else np.float32
+            flat[f"state/{name}/{key}"] = np.array(value, dtype, order="C")
     return flat
 
 
-def load(rule: Rule, names: Sequence[object], shapes: Sequence[Shape], flat: Mapping[str, Array]) -> Saved:
-    """Copies of all that `flat` holds, once every part is known to fit."""
+def load(
+    algorithm: Algorithm, names: Sequence[object], parts: Sequence[dict[str, Part]], flat: Mapping[str, Array]
+) -> Saved:
+    """All that `flat` holds, once every part is known to fit. The arrays are not copied."""
     if not isinstance(flat, Mapping):
         raise TypeError(f"'state' must be a dict from state_dict() or np.load(), but got {type(flat).__name__}")
     unread = set(flat)
@@ -49,13 +60,14 @@ def load(rule: Rule, names: Sequence[object], shapes: Sequence[Shape], flat: Map
     def count(key: str, high: int) -> int:
         return check.integer(key, entry(key, ()).item(), 0, high)
 
-    def statistics(name: object, key: str, shape: Shape) -> Array:
-        full_key = f"state/{name}/{key}"
-        array = entry(full_key, shape)
-        if array.dtype.name != "float32":
-            raise TypeError(f"'{full_key}' must be float32, but got {array.dtype}")
-        check_saved_values(full_key, key, array)
-        return np.array(array, np.float32, order="C")
+    def statistics(key: str, part: Part) -> Array:
+        array = entry(key, part.shape)
+        if array.dtype.name not in ("float32", "float64"):
+            raise TypeError(f"'{key}' must be float32 or float64, but got {array.dtype}")
+        with np.errstate(over="ignore"):
+            array = array.astype("float64" if part.dtype == "float64" else "float32", copy=False)
+        part.check_range(key, array.min(initial=0), array.max(initial=0))
+        return array
 
     def slot(name: object) -> Slot:
         key = f"state/{name}/memo"
@@ -64,16 +76,18 @@ def load(rule: Rule, names: Sequence[object], shapes: Sequence[Shape], flat: Map
 
     if (version := count("format_version", MAX_STEP)) != FORMAT_VERSION:
         raise ValueError(f"'format_version' must be {FORMAT_VERSION}, but got {version}; a newer release may read it")
-    if (algorithm := ALGORITHMS[count("algorithm", len(ALGORITHMS) - 1)]) != rule.algorithm:
-        raise ValueError(f"'state' must come from {rule.algorithm}, but it comes from {algorithm}")
-    options: dict[str, Any] = {"seed": count("seed", MAX_SEED)}
-    if (lr := entry("lr", ())) != RELATIVE_STEPS and rule.options["lr"] is not None:
-        options["lr"] = lr
+    if (source := ALGORITHMS[count("algorithm", len(ALGORITHMS) - 1)]) != algorithm.name:
+        raise ValueError(f"'state' must come from {algorithm.name}, but it comes from {source}")
+    algorithm.check_factoring(FACTORINGS[count("factor", 1) if "factor" in unread else 0])
+    options: dict[str, Any] = {"seed": count("seed", MAX_SEED), "lr": entry("lr", ())}
+    if "relative_step" in algorithm.options:
+        relative = bool(options["lr"] == RELATIVE_STEPS)
+        options |= {"lr": None, "relative_step": True} if relative else {"relative_step": False, "warmup_init": False}
     slots = [slot(name) for name in names]
     states = [
-        {"step": count(f"state/{name}/step", MAX_STEP)}
-        | {key: statistics(name, key, part) for key, part in rule.state_shapes(shape).items()}
-        for name, shape in zip(names, shapes, strict=True)
+        {"step": count(f"state/{name}/step", MAX_STEP - 1)}
+        | {key: statistics(f"state/{name}/{key}", part) for key, part in own.items()}
+        for name, own in zip(names, parts, strict=True)
     ]
     if unread:
         raise ValueError(f"'state' has '{min(map(str, unread))}', which no parameter or option of this optimizer uses")

@@ -1,22 +1,24 @@
 """Optimizers that update NumPy arrays in place."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _checkpoint
-from . import _checks as check
+from ._algorithms import adafactor, adam, lamb, lion, sgd
+from ._algorithms.base import Algorithm, Constructor
+from ._arrays import Arrays, checked_parameter, fitted_state, state_parts
 from ._checks import Array
-from ._core import rules
-from ._core.rules import Rule
-from ._core.step import refuse_overlap, take_step
-from ._native.batch import Batch, Slot
+from ._core import step as core
+from ._core.protocols import State
+from ._core.tally import Reporting, Tally
+from ._native.batch import Slot
 
-Params = Iterable[Array] | Mapping[Any, Array]
 Grads = Iterable[ArrayLike | None] | Mapping[Any, ArrayLike | None]
-Rounding = Literal["stochastic", "nearest"]
+ARRAYS = Arrays()
 
 
 def listed(name: str, arrays: Any) -> list[Any]:
@@ -26,81 +28,95 @@ def listed(name: str, arrays: Any) -> list[Any]:
     return list(arrays)
 
 
-def float_array(name: str, value: Any) -> Array:
-    """A gradient that the kernels cannot read as it is: a list, a scalar, or floats of another width or byte order."""
-    try:
-        array = np.asarray(value) if isinstance(value, (list, tuple, int, float, np.generic)) else value
-    except ValueError as error:
-        raise ValueError(f"'{name}' must be rectangular: {error}") from None
-    array = check.ndarray(name, array)
-    from_python = not isinstance(value, (np.ndarray, np.generic))
-    if array.dtype.kind not in ("fiu" if from_python else "f") and "float" not in array.dtype.name:
-        raise TypeError(f"'{name}' must have a float dtype, but got {array.dtype}")
-    with np.errstate(over="ignore"):  # the step itself reports infinities
-        return array.astype(np.float32)
+class Option:
+    """An option as an attribute, which may be set between steps."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: "Optimizer | None", owner: type) -> Any:
+        return self if optimizer is None else optimizer._algorithm.options[self.name]
+
+    def __set__(self, optimizer: "Optimizer", value: Any) -> None:
+        optimizer._configure({self.name: value}, optimizer._states)
 
 
-class Optimizer:
-    """What `Adafactor`, `AdamW` and `Lamb` have in common."""
+class Optimizer(Constructor, Reporting):
+    """
+    `params` is a list or a dict of float32, float16, bfloat16 or float64 arrays, of any strides. Every option is also
+    an attribute, which may be set between steps.
 
-    def __init__(
-        self, params: Params, make_rule: Callable[[Mapping[str, Any]], Rule], options: Mapping[str, Any]
-    ) -> None:
-        self._make_rule = make_rule
-        self._rule = make_rule(options)
+    Keyword Args:
+        max_grad_norm: Clips by the norm of all gradients together, without changing them.
+        rounding: How 16-bit weights are stored. "stochastic" keeps, on average, updates too small to round to.
+        seed: Seeds that rounding.
+        state_dtype: bfloat16 halves the state that is as large as the parameters.
+    """
+
+    lr: Any
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name in cls._algorithm_type.option_names():
+            if not hasattr(cls, name):
+                setattr(cls, name, Option(name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and not hasattr(getattr(type(self), name, None), "__set__"):
+            options = ", ".join(self._algorithm_type.option_names())
+            raise AttributeError(f"{type(self).__name__} has no option {name!r}; its options are {options}")
+        super().__setattr__(name, value)
+
+    def _start(self, arguments: dict[str, Any]) -> None:
+        params, options = self._construct(arguments)
+        self._algorithm: Algorithm = self._algorithm_type.configured(options)
         self._by_key = isinstance(params, Mapping)
         named = dict(params) if isinstance(params, Mapping) else dict(enumerate(listed("params", params)))
         if not named:
             raise ValueError("'params' must hold at least one array, but is empty")
         if len(set(map(str, named))) != len(named):
             raise ValueError(f"the keys of 'params' must differ as strings, but got {list(named)}")
-        self._keys = list(named)
-        self._key_set = set(named)
-        self._params = list(named.values())
+        self._keys, self._key_set = list(named), set(named)
         self._slots = [Slot(f"params[{key!r}]", stream) for stream, key in enumerate(named)]
-        self._states: list[dict[str, Any]] = []
-        batch = Batch(len(named))
-        for index, param in enumerate(self._params):
-            param = check.writable(self._slots[index].name, param, contiguous=False)
-            shapes = self._rule.state_shapes(param.shape)
-            self._states.append({"step": 0} | {key: np.zeros(shape, np.float32) for key, shape in shapes.items()})
-            no_gradient = np.broadcast_to(np.float32(0), param.shape)
-            batch.add(param, no_gradient, self._states[index], self._rule.recipe, self._slots[index])
-        refuse_overlap(batch)
+        self._params = [
+            checked_parameter(slot.name, param) for slot, param in zip(self._slots, named.values(), strict=True)
+        ]
+        self._states = self._fitted(self._algorithm, [{}] * len(named))
+        self._tally = Tally()
+        no_gradients = [np.broadcast_to(np.float32(0), param.shape) for param in self._params]
+        core.admit(list(zip(self._params, no_gradients, self._states, repeat(self._algorithm), self._slots)), ARRAYS)
 
-    @property
-    def lr(self) -> float | None:
-        """The learning rate, which may be set between steps. It is `None` with Adafactor's relative steps."""
-        return self._rule.options["lr"]
+    def _fitted(self, algorithm: Algorithm, states: list[State], copy: bool = False) -> list[State]:
+        return [
+            fitted_state(slot.name, algorithm, param, state, copy)
+            for slot, param, state in zip(self._slots, self._params, states, strict=True)
+        ]
 
-    @lr.setter
-    def lr(self, value: float | None) -> None:
-        self._rule = self._make_rule({**self._rule.options, "lr": value})
+    def _configure(self, changes: Mapping[str, Any], states: list[State]) -> None:
+        algorithm = self._algorithm_type.configured({**self._algorithm.options, **changes})
+        if states is not self._states or algorithm.state_kind is not self._algorithm.state_kind:
+            self._states = self._fitted(algorithm, states, copy=states is not self._states)
+        self._algorithm = algorithm
 
     def step(self, grads: Grads) -> None:
         """Updates the parameters in place. `grads` has the form of `params`; a `None` in it skips that parameter."""
         ordered = grads if type(grads) is list and not self._by_key else self._ordered(grads)
-        params, states, slots, recipe = self._params, self._states, self._slots, self._rule.recipe
+        params, algorithm, tally = self._params, self._algorithm, self._tally
         if len(ordered) != len(params):
             raise ValueError(f"'grads' must have {len(params)} entries, one for each parameter, but has {len(ordered)}")
-        batch = Batch(len(params))
-        for index, grad in enumerate(ordered):
-            if grad is not None and not batch.add(params[index], grad, states[index], recipe, slots[index]):
-                self._add_converted(batch, index, grad)
-        refuse_overlap(batch)
-        take_step(batch, self._rule.clips)
+        entries = list(zip(params, ordered, self._states, repeat(algorithm), self._slots))
+        core.step(entries, ARRAYS, tally, algorithm.clips)
 
     def state_dict(self) -> dict[str, Array]:
         """A flat snapshot of the state, for `np.savez(path, **state)`."""
-        return _checkpoint.save(
-            self._rule, self._keys, _checkpoint.Saved(self._states, self._slots, self._rule.options)
-        )
+        return _checkpoint.save(self._algorithm, self._keys, self._states, self._slots)
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
         """Restores a snapshot, with its `lr` and `seed`, or raises and changes nothing."""
-        saved = _checkpoint.load(self._rule, self._keys, [param.shape for param in self._params], state)
-        rule = self._make_rule({**self._rule.options, **saved.options})
-        self._rule, self._states, self._slots = rule, saved.states, saved.slots
+        parts = [state_parts(self._algorithm, param) for param in self._params]
+        saved = _checkpoint.load(self._algorithm, self._keys, parts, state)
+        self._configure(saved.options, saved.states)
+        self._slots = saved.slots
 
     def _ordered(self, grads: Any) -> list[Any]:
         if isinstance(grads, Mapping) != self._by_key:
@@ -116,87 +132,20 @@ class Optimizer:
             )
         return [grads[key] for key in self._keys]
 
-    def _add_converted(self, batch: Batch, index: int, grad: object) -> None:
-        slot, grad_name = self._slots[index], f"grads[{self._keys[index]!r}]"
-        param = check.writable(slot.name, self._params[index], contiguous=False)
-        array = float_array(grad_name, grad)
-        check.shape(grad_name, array.shape, param.shape)
-        if not batch.add(param, array, self._states[index], self._rule.recipe, slot):
-            raise ValueError(f"{slot.name} no longer fits its state: its shape has changed to {param.shape}")
+
+class Adafactor(adafactor.Adafactor, Optimizer): ...
 
 
-class Adafactor(Optimizer):
-    """Adafactor (Shazeer and Stern 2018), with the arithmetic of transformers and MindSpore.
-
-    Args:
-        params: A list or dict of float32, float16 or bfloat16 arrays, of any strides.
-        lr: The learning rate, or `None` for relative steps: min(0.01, 1/√step).
-        eps: What is added to each squared gradient, and the least scale that `scale_parameter` uses.
-        clip_threshold: The update is scaled down until its RMS is at most this.
-        decay_rate: The statistics decay by 1 − step^−|decay_rate|.
-        beta1: The momentum of the update. It costs a float32 copy of the parameters.
-        weight_decay: Decoupled weight decay, scaled by the learning rate.
-        scale_parameter: Whether the learning rate is multiplied by each parameter's RMS.
-        relative_step: Whether to use relative steps. `None` means when `lr` is `None`.
-        warmup_init: Whether relative steps rise from 1e-6 · step.
-        max_grad_norm: Clips by the norm of all gradients together, without changing them.
-        rounding: How 16-bit weights are stored. "stochastic" keeps, on average, updates too small to round to.
-        seed: Seeds that rounding.
-    """
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float | None = None,
-        eps: tuple[float, float] = (1e-30, 1e-3),
-        clip_threshold: float = 1.0,
-        decay_rate: float = -0.8,
-        beta1: float | None = None,
-        weight_decay: float = 0.0,
-        scale_parameter: bool = True,
-        relative_step: bool | None = None,
-        warmup_init: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        rounding: Rounding = "stochastic",
-        seed: int = 0,
-    ) -> None:
-        super().__init__(params, rules.adafactor, locals())
+class Adam(adam.Adam, Optimizer): ...
 
 
-class AdamW(Optimizer):
-    """AdamW, as `torch.optim.AdamW`. `max_grad_norm`, `rounding` and `seed` are as in `Adafactor`."""
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        *,
-        amsgrad: bool = False,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        rounding: Rounding = "stochastic",
-        seed: int = 0,
-    ) -> None:
-        super().__init__(params, rules.adamw, locals())
+class AdamW(adam.AdamW, Optimizer): ...
 
 
-class Lamb(Optimizer):
-    """LAMB, as `optax.lamb`. `max_grad_norm`, `rounding` and `seed` are as in `Adafactor`."""
+class Lamb(lamb.Lamb, Optimizer): ...
 
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        *,
-        max_grad_norm: float | None = None,
-        rounding: Rounding = "stochastic",
-        seed: int = 0,
-    ) -> None:
-        super().__init__(params, rules.lamb, locals())
+
+class Lion(lion.Lion, Optimizer): ...
+
+
+class SGD(sgd.SGD, Optimizer): ...

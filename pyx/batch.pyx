@@ -1,62 +1,98 @@
-"""Describes a step's arrays and tensors to the kernels. It declines what is not fit, and Python then says why."""
+"""The CPU backend: describes a step's arrays or tensors to the kernels, and takes them through its phases.
 
+A fast check accepts the usual entries. For any other, Python converts it or raises an error that names the cause.
+"""
 cimport numpy as cnp
-from arrays cimport dtype_tag
-from axes cimport MAX_AXES, Axes, append_axis, clear_axes
+from axes cimport MAX_AXES
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
-from job cimport (
-    APPLY, COMBINE, CORRECT, EXP_AVG, EXP_AVG_SQ_COL, EXP_AVG_SQ_ROW, GATHER, GRAD, NORM, OPERANDS, PARAM, RMS, STEPPED,
-    Job, Memo, Operand, Settings, step_size,
-)
+from dtype cimport BF16, F16, F32, F64, UNSUPPORTED
+from libc.float cimport FLT_MAX
 from libc.math cimport sqrt
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
-from libc.stdlib cimport llabs, qsort
-from libc.string cimport memset
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+from slots cimport COEFFICIENTS, ONE_MINUS
+from steps.job cimport APPLY, COMBINE, GATHER, NORM, Job, Kernel, Memo, Settings
+from steps.names cimport (
+    BAD_GRADIENT, BAD_NORM, EXP_AVG, EXP_AVG_SQ_COL, EXP_AVG_SQ_ROW, GRADIENT, OPERANDS, RMS, STEP, STEPPED, TAKEN_BACK,
+    WEIGHTS,
+)
+from steps.operands cimport (
+    DL_CPU, DL_CUDA, DL_PINNED, DLExchange, DLTensor, View, bind, describe_array, describe_tensor, indices_in,
+    order_by_memory, take_shape,
+)
+from steps.overlap cimport meeting_extents
+from views cimport hold
+
+import math
+
+import numpy as np
+
+from fastadafactor._native import constants, cpu
 
 cnp.import_array()
 
-# In the order of job.pxd.
-ALGORITHMS = ("Adafactor", "AdamW", "Lamb")
-OPERAND_NAMES = ("param", "grad", "exp_avg", "exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "max_exp_avg_sq", "RMS")
-PHASE_NORM, PHASE_GATHER, PHASE_COMBINE, PHASE_APPLY, PHASE_CORRECT = NORM, GATHER, COMBINE, APPLY, CORRECT
+cdef dict NUMBERS = {name.lower(): int(value) for name, value in vars(constants).items() if isinstance(value, int)}
+NUMBERS |= {f"one_minus_{name}": ONE_MINUS + number for name, number in NUMBERS.items()}
 
-cdef tuple operand_names = OPERAND_NAMES
 
-include "batch/views.pxi"
-include "batch/overlap.pxi"
+cdef class Coefficients:
+    cdef double k[<int>COEFFICIENTS]
+
+    cdef int update(self, dict values) except -1:
+        for name, value in values.items():
+            self.k[<int>NUMBERS[name]] = value
+        return 0
 
 
 cdef class Recipe:
-    """An optimizer's settings, and the state that it needs for a vector and for a matrix."""
+    """An algorithm's settings and coefficients, as the kernels read them."""
 
     cdef Settings settings
-    cdef int used[2]
-    cdef bint float32_state
-    cdef tuple arguments
+    cdef Coefficients constant, latest
+    cdef double latest_step
+    cdef object schedule, state_kind
 
-    def __init__(self, dict settings, vector_state, matrix_state, bint float32_state):
-        self.settings = settings
-        self.float32_state = float32_state
-        for factored, keys in enumerate((vector_state, matrix_state)):
-            for key in keys:
-                self.used[factored] |= 1 << <int>operand_names.index(key)
-        self.arguments = settings, vector_state, matrix_state, float32_state
+    def __init__(self, algorithm):
+        options = algorithm.options
+        self.settings = Settings(
+            NUMBERS[algorithm.rule], algorithm.elementwise, algorithm.needs_weight_norm,
+            options["rounding"] == "stochastic", options["state_dtype"] is not None, algorithm.grad_scale,
+            options["max_grad_norm"] or 0, options["seed"],
+        )
+        self.schedule, self.state_kind = algorithm.schedule, algorithm.state_kind
+        self.constant = Coefficients()
+        self.constant.update(algorithm.constants)
 
-    def __reduce__(self):
-        return Recipe, self.arguments
-
-    def step_size(self, double step, double rms):
-        return step_size(&self.settings, step, rms)
+    cdef Coefficients at(self, double step):
+        cdef Coefficients coefficients
+        if step != self.latest_step:
+            coefficients = Coefficients.__new__(Coefficients)
+            coefficients.k = self.constant.k
+            coefficients.update(self.schedule(step, math))
+            self.latest, self.latest_step = coefficients, step
+        return self.latest
 
 
 cdef class Slot:
-    """A parameter's name for messages, its stream of rounding noise, and what is remembered of its weights."""
+    """What is known of a parameter between steps: its name for messages, its stream of rounding noise, and its state.
 
-    cdef readonly str name
-    cdef readonly uint64_t stream
+    A piece of a parameter names the `whole` one's slot, and its own first index there.
+    """
+
+    cdef public str name
+    cdef public uint64_t stream
+    cdef public object shard
+    cdef public Slot whole
+    cdef public Py_ssize_t first_index
+    cdef readonly dict parts
+    cdef readonly tuple axes
+    cdef readonly list keys  # by operand
+    cdef int dtypes[<int>OPERANDS]
+    cdef tuple shape
+    cdef object state_kind
     cdef Memo memo
     cdef int64_t version
+    cdef uint32_t weights_hash
 
     def __init__(self, str name, uint64_t stream, double squares=0, double probe=0, bint trusted=False):
         self.name, self.stream = name, stream
@@ -69,129 +105,294 @@ cdef class Slot:
     def remembered(self):
         return self.memo.squares, self.memo.probe, self.memo.trusted
 
-
-cdef uint64_t scramble(uint64_t x) noexcept:
-    """The output function of SplitMix64."""
-    x += 0x9e3779b97f4a7c15ULL
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ULL
-    x = (x ^ x >> 27) * 0x94d049bb133111ebULL
-    return x ^ x >> 31
-
-
-cdef Py_ssize_t expected_size(const Job* job, int operand) noexcept:
-    if operand == EXP_AVG_SQ_ROW:
-        return job.slices * job.rows
-    if operand == EXP_AVG_SQ_COL:
-        return job.slices * job.columns
-    return 1 if operand == RMS else job.size
+    def fit(self, algorithm, tuple shape, str dtype, dict parts, tuple axes):
+        """Notes what Python has checked. The fast check then holds each entry to it."""
+        self.state_kind, self.shape, self.parts, self.axes = algorithm.state_kind, shape, parts, axes
+        self.keys, self.dtypes[<int>WEIGHTS] = [None] * OPERANDS, DTYPES.get(dtype, UNSUPPORTED)
+        for key, part in parts.items():
+            self.keys[NUMBERS[part.role]] = key
+            self.dtypes[<int>NUMBERS[part.role]] = DTYPES.get(part.dtype, UNSUPPORTED)
 
 
-cdef void fit_shape(Job* job, const View* view) noexcept:
+cdef dict DTYPES = {"float32": F32, "float16": F16, "bfloat16": BF16, "float64": F64}
+
+
+cdef bint has_shape(const View* view, tuple shape) except -1:
     cdef int axis
-    job.factored = view.rank >= 2
-    job.rows = view.shape[view.rank - 2] if job.factored else 1
-    job.columns = view.shape[view.rank - 1] if job.factored else 1
-    job.slices = 1
-    for axis in range(view.rank - 2 if job.factored else view.rank):
-        job.slices *= view.shape[axis]
-    job.size = job.slices * job.rows * job.columns
-    job.whole_size, job.whole_rows, job.whole_columns = job.size, job.rows, job.columns
+    if view.rank != len(shape):
+        return False
+    for axis in range(view.rank):
+        if view.shape[axis] != <Py_ssize_t>shape[axis]:
+            return False
+    return True
 
 
 cdef class Batch:
-    """The jobs of one step. `export` turns a tensor into a DLPack capsule; without it, operands are NumPy arrays."""
+    """The jobs of one step. Operands are NumPy arrays, unless `tensors` says how to read torch's."""
 
     cdef cnp.ndarray storage
     cdef Job* jobs
-    cdef Py_ssize_t count
-    cdef object export
+    cdef Py_ssize_t capacity, count
+    cdef Kernel kernel
+    cdef int threads
+    cdef object tensor_type, parameter_type, unwrap, export
+    cdef const DLExchange* exchange
     cdef list owners, states
+    cdef bint watches
     cdef readonly list slots
 
-    def __cinit__(self, Py_ssize_t capacity, export=None):
-        cdef cnp.npy_intp[2] shape = [capacity, sizeof(Job) // 8]
-        self.storage = cnp.PyArray_ZEROS(2, shape, cnp.NPY_FLOAT64, 0)
-        self.jobs = <Job*>cnp.PyArray_DATA(self.storage)
-        self.export = export
+    def __cinit__(self, kernel, Py_ssize_t capacity, tuple tensors=None, int share_of_cores=0, bint watches=False):
+        """A batch that `watches` is never run. It takes CUDA tensors and float64 too, to find their overlaps."""
+        cdef cnp.npy_intp size = capacity * sizeof(Job)
+        self.storage = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
+        self.jobs, self.capacity, self.watches = <Job*>cnp.PyArray_DATA(self.storage), capacity, watches
+        self.kernel = <Kernel>PyCapsule_GetPointer(kernel, "kernel")
+        self.threads = cpu.thread_count(share_of_cores)
         self.owners, self.states, self.slots = [], [], []
+        if tensors is not None:
+            self.tensor_type, self.parameter_type, self.unwrap, self.export = tensors
+            if not callable(self.export):
+                self.exchange = <DLExchange*>PyCapsule_GetPointer(self.export, "dlpack_exchange_api")
 
-    def add(self, param, grad, dict state, Recipe recipe not None, Slot slot not None, version=None, shard=None):
-        """Appends a job and returns True, or returns False.
+    def extend(self, list entries, Py_ssize_t start):
+        """Adds entries from `start` on, and returns the position of the first that it declines."""
+        while start < len(entries) and self.append(entries[start], False):
+            start += 1
+        return start
 
-        `version` counts the writes to a tensor, each step among them. `shard` is the whole parameter's size, rows and
-        columns, then the addresses of its row, column and slice sums.
-        """
-        cdef View param_view, view
+    def add(self, tuple entry):
+        """Adds an entry that Python has checked, and returns whether it fits."""
+        return self.append(entry, True)
+
+    def add_viewed(self, tuple entry):
+        """Adds C-contiguous arrays, whose data the kernel then takes from typed memoryviews."""
         cdef Job* job = &self.jobs[self.count]
-        cdef size_t row_sums, column_sums, slice_sums
-        cdef int operand
-        if self.count == cnp.PyArray_DIM(self.storage, 0):
-            raise IndexError("the batch is full")
-        memset(job, 0, sizeof(Job))
-        if not describe(&param_view, param, True, self.export, self.owners):
+        if not self.append(entry, True):
+            raise RuntimeError("the arguments changed while they were being checked")
+        if not self.count:
+            return
+        param, grad, state, _, slot = entry
+        job.given_weights.data = job.operands[<int>WEIGHTS].data = hold(self.owners, param)
+        job.given_gradient.data = job.operands[<int>GRADIENT].data = hold(self.owners, grad)
+        for operand in range(EXP_AVG, STEP):
+            if job.operands[operand].size:
+                job.operands[operand].data = hold(self.owners, state[(<Slot>slot).keys[operand]])
+        job.memo = NULL
+
+    cdef bint describe(self, View* view, value, bint written) except -1:
+        cdef DLTensor exported
+        if self.export is None:
+            self.owners.append(value)
+            return describe_array(view, value, written) and view.dtype != UNSUPPORTED
+        if type(value) is not self.tensor_type and type(value) is not self.parameter_type:
+            value = self.unwrap(value)
+            if value is None:
+                return False
+        try:
+            if self.exchange:
+                self.exchange.describe(value, &exported)
+            else:
+                capsule = self.export(value)
+                exported = (<DLTensor*>PyCapsule_GetPointer(capsule, "dltensor"))[0]
+        except (BufferError, RuntimeError, TypeError, ValueError):
             return False
-        if not describe(&view, grad, False, self.export, self.owners) or not same_shape(&view, &param_view):
+        if not (exported.device_type in (DL_CPU, DL_PINNED) or self.watches and exported.device_type == DL_CUDA):
             return False
-        fit_shape(job, &param_view)
-        if job.size == 0 and shard is None:
+        return describe_tensor(view, value, &exported, self.owners) and view.dtype != UNSUPPORTED
+
+    cdef bint append(self, tuple entry, bint checked) except -1:
+        param, grad, state, algorithm, given_slot = entry
+        if grad is None:
             return True
-        bind(&job.operands[<int>PARAM], &param_view, self.owners)
-        bind(&job.operands[<int>GRAD], &view, self.owners)
-        for operand in range(EXP_AVG, OPERANDS):
-            if recipe.used[job.factored] >> operand & 1:
-                if not describe(&view, state.get(operand_names[operand]), True, self.export, self.owners):
-                    return False
-                bind(&job.operands[operand], &view, self.owners)
-                if view.size != expected_size(job, operand) or (recipe.float32_state and view.dtype != F32):
-                    return False
-        steps = state.get("step")
-        if type(steps) is not int or not 0 <= steps < 9007199254740992:
+        if self.count == self.capacity:
+            raise IndexError("the batch is full")
+        cdef Slot slot = <Slot?>given_slot
+        cdef Recipe recipe = <Recipe?>algorithm.recipe
+        cdef Job* job = &self.jobs[self.count]
+        cdef View weights, gradient
+        cdef int order[<int>MAX_AXES]
+        cdef int64_t version = -1
+        if slot.state_kind is not recipe.state_kind or (slot.dtypes[<int>WEIGHTS] == F64 and not self.watches):
             return False
-        if shard is not None:
-            job.whole_size, job.whole_rows, job.whole_columns, row_sums, column_sums, slice_sums = shard
-            job.row_sums, job.column_sums, job.slice_sums = <float*>row_sums, <float*>column_sums, <float*>slice_sums
-        if version is not None:
-            slot.memo.trusted &= slot.version == <int64_t>version
-            slot.version = <int64_t>version + 1
-        job.memo = &slot.memo if recipe.float32_state else NULL  # a correction needs the statistics unrounded
-        job.settings = &recipe.settings
-        job.step = steps + 1
-        job.grad_scale = recipe.settings.grad_scale
-        job.noise_key = scramble(scramble(scramble(recipe.settings.seed) + slot.stream) + <uint64_t>job.step) >> 32
-        self.owners.append(recipe)
+        if self.export is not None:
+            if not (self.watches or param.is_cpu):
+                return False
+            try:
+                version = param._version
+            except RuntimeError:  # it was made in inference mode
+                if not checked:
+                    return False
+        if not (self.describe(&weights, param, True) and self.describe(&gradient, grad, False)):
+            return False
+        if weights.dtype != slot.dtypes[<int>WEIGHTS] or not has_shape(&weights, slot.shape):
+            return False
+        if not take_shape(&gradient, &weights, -1):
+            return False
+        memset(job, 0, sizeof(Job))
+        job.settings, job.grad_scale = &recipe.settings, recipe.settings.grad_scale
+        bind(&job.given_weights, &weights, NULL, self.owners)
+        bind(&job.given_gradient, &gradient, NULL, self.owners)
+        job.operands[<int>WEIGHTS], job.operands[<int>GRADIENT] = job.given_weights, job.given_gradient
+        cdef const int* reordered = order if self.lay_out(job, &weights, slot.axes, order) else NULL
+        if reordered:
+            bind(&job.operands[<int>WEIGHTS], &weights, order, self.owners)
+            bind(&job.operands[<int>GRADIENT], &gradient, order, self.owners)
+        if not self.bind_state(job, slot, state, &weights, reordered):
+            return False
+        if job.size == 0 and self.export is None:  # torch counts an empty parameter's steps
+            return True
+        if slot.shard is not None:
+            self.bind_shard(job, slot)
+        elif slot.whole is None:
+            job.memo = &slot.memo
+        if version >= 0:
+            slot.memo.trusted &= slot.version == version
+            slot.version = version + 1
+        job.stream, job.first_index = slot.stream, slot.first_index
+        job.weights_hash = &(slot if slot.whole is None else slot.whole).weights_hash
+        cdef Coefficients coefficients = recipe.at(job.step)
+        job.k = coefficients.k
+        self.owners.append((recipe, coefficients))
         self.states.append(state)
         self.slots.append(slot)
         self.count += 1
         return True
 
-    @property
-    def table(self):
-        """A row for each job. The first three columns are its sums of squares: of gradient, weights and update."""
-        return self.storage if self.count == cnp.PyArray_DIM(self.storage, 0) else self.storage[:self.count]
+    cdef bint lay_out(self, Job* job, const View* weights, tuple axes, int* order) except -1:
+        """Sets the job's extent. Returns whether its operands take their axes in another order."""
+        cdef int row_axis, column_axis, axis, place = 0
+        job.whole_size = job.slices = job.size = job.given_weights.size
+        job.whole_rows = job.whole_columns = job.rows = job.columns = 1
+        if not axes:
+            if job.settings.elementwise and job.given_weights.axes and order_by_memory(weights, order):
+                job.given_indices = indices_in(weights, order, self.owners)
+            return job.given_indices != NULL
+        row_axis, column_axis = axes
+        job.factored, job.slices = True, 1
+        job.whole_rows = job.rows = weights.shape[row_axis]
+        job.whole_columns = job.columns = weights.shape[column_axis]
+        for axis in range(weights.rank):
+            if axis != row_axis and axis != column_axis:
+                order[place] = axis
+                place += 1
+                job.slices *= weights.shape[axis]
+        order[place], order[place + 1] = row_axis, column_axis
+        return row_axis != place
+
+    cdef bint bind_state(self, Job* job, Slot slot, state, const View* weights, const int* order) except -1:
+        cdef View view
+        cdef int operand, lost_axis
+        cdef float steps
+        job.step = 1
+        for operand in range(EXP_AVG, OPERANDS):
+            key = slot.keys[operand]
+            if key is None:
+                continue
+            if not isinstance(state, dict):
+                return False
+            value = (<dict>state).get(key) if type(state) is dict else state.get(key)
+            if operand == STEP and slot.dtypes[operand] == UNSUPPORTED:
+                if type(value) is not int or not 0 <= value < 9007199254740991:
+                    return False
+                job.step += <int64_t>value
+                continue
+            if not self.describe(&view, value, True) or view.dtype != slot.dtypes[operand]:
+                return False
+            lost_axis = slot.axes[1] if operand == EXP_AVG_SQ_ROW else slot.axes[0] if operand == EXP_AVG_SQ_COL else -1
+            if view.rank != 0 if operand >= RMS else not take_shape(&view, weights, lost_axis):
+                return False
+            bind(&job.operands[operand], &view, order, self.owners)
+            if operand == STEP and not self.watches:
+                memcpy(&steps, view.data, sizeof(float))
+                if not 0 <= steps < 9007199254740991:
+                    return False
+                job.step += <int64_t>steps
+        return True
+
+    cdef int bind_shard(self, Job* job, Slot slot) except -1:
+        shape, row_sums, column_sums, slice_sums = slot.shard
+        job.sharded, job.whole_size = True, math.prod(shape)
+        if job.factored:
+            job.whole_rows, job.whole_columns = shape[slot.axes[0]], shape[slot.axes[1]]
+        job.row_sums, job.column_sums, job.slice_sums = floats_of(row_sums), floats_of(column_sums), floats_of(slice_sums)
+        return 0
 
     def suspects(self):
-        """Groups of operands whose address ranges meet, one or more of them written. See `Extent`."""
+        """Groups of operands whose address ranges meet, one or more of them written."""
         return meeting_extents(self.jobs, self.count)
 
-    def clip(self, double grad_squares):
-        cdef Py_ssize_t index
-        cdef double limit, norm = sqrt(grad_squares)
-        for index in range(self.count):
-            limit = self.jobs[index].settings.max_grad_norm
-            if 0 < limit < norm:
-                self.jobs[index].grad_scale *= limit / norm
+    @property
+    def totals(self):
+        """Each job's sums of squares, by name, as views that may be written."""
+        cdef Job job
+        names = ["grad", "param", "update"]
+        addresses = [
+            <size_t>&job.totals.grad_squares, <size_t>&job.totals.param_squares, <size_t>&job.totals.update_squares
+        ]
+        offsets = [address - <size_t>&job for address in addresses]
+        fields = np.dtype({"names": names, "formats": ["f8"] * 3, "offsets": offsets, "itemsize": sizeof(Job)})
+        table = self.storage.view(fields)[:self.count]
+        return {name: table[name] for name in names}
 
-    def finish(self, kernel, int phases, int threads):
-        """Runs the last phases, counts the steps, and returns (name, outcome) for each job that was left alone.
+    def set_totals(self, dict totals):
+        columns = self.totals
+        for name, values in totals.items():
+            columns[name][:] = values
+
+    def add_grad_squares(self, double total):
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            total += self.jobs[index].totals.grad_squares
+        return total
+
+    def measure(self):
+        self.kernel(self.jobs, self.count, NORM, self.threads)
+
+    def clip(self, double grad_squares):
+        cdef double limit, norm = sqrt(grad_squares)
+        cdef Job* job
+        for job in self.jobs[:self.count]:
+            limit = job.settings.max_grad_norm
+            if not grad_squares <= FLT_MAX:
+                job.outcome = BAD_NORM if job.totals.grad_squares <= FLT_MAX else BAD_GRADIENT
+            elif 0 < limit < norm:
+                job.grad_scale *= limit / norm
+
+    def gather(self):
+        self.owners.append(self.kernel(self.jobs, self.count, GATHER, self.threads))
+
+    def combine(self):
+        self.kernel(self.jobs, self.count, COMBINE, self.threads)
+
+    def apply(self):
+        return self.finish(APPLY)
+
+    def run(self):
+        return self.finish(GATHER | COMBINE | APPLY)
+
+    cdef list finish(self, int phases):
+        """Counts the steps, and returns (name, outcome) for each job that was skipped.
 
         No bytecode runs between the kernel and the counting, so Ctrl-C cannot part a parameter from its state.
         """
         cdef Py_ssize_t index
         cdef list skipped = []
-        kernel(self.table, phases, threads)
+        cdef Job* job
+        cdef float steps
+        self.kernel(self.jobs, self.count, phases, self.threads)
         for index in range(self.count):
-            if self.jobs[index].outcome == STEPPED:
-                self.states[index]["step"] = <int64_t>self.jobs[index].step
-            else:
-                skipped.append((self.slots[index].name, self.jobs[index].outcome))
+            job, slot = &self.jobs[index], self.slots[index]
+            if job.outcome != STEPPED:
+                skipped.append(((<Slot>slot).name, job.outcome))
+            if job.outcome not in (STEPPED, TAKEN_BACK):
+                continue
+            if job.operands[<int>STEP].data:
+                steps = job.step
+                memcpy(job.operands[<int>STEP].data, &steps, sizeof(float))
+            elif (<Slot>slot).keys[STEP] is not None:
+                self.states[index][(<Slot>slot).keys[STEP]] = <int64_t>job.step
         return skipped
+
+
+cdef float* floats_of(tensor) except? NULL:
+    return NULL if tensor is None else <float*><size_t>tensor.data_ptr()

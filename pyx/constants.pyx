@@ -2,3 +2,4 @@
 
 include "slots.pxd"
 include "drivers/kinds.pxd"
+include "steps/names.pxd"

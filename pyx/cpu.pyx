@@ -38,7 +38,8 @@ def forbid_threads():
     most_threads = 1
 
 
-cpdef int thread_count() except -1:
+cpdef int thread_count(int share_of_cores=0) except -1:
+    """A share of the cores replaces a count of 1 that only the environment has set."""
     global pool
     if pool is None:
         pool = import_module("fastadafactor._native").pool
@@ -46,7 +47,10 @@ cpdef int thread_count() except -1:
             forbid_threads()
     if not known_to_threadpoolctl and "threadpoolctl" in modules:
         register_with(modules["threadpoolctl"])
-    return min(chosen_threads or inherited_count(), most_threads)
+    cdef int count = chosen_threads or inherited_count()
+    if count == 1 and share_of_cores and not (chosen_threads or limits):
+        count = share_of_cores
+    return min(count, most_threads)
 
 
 cdef int inherited_count() except -1:

@@ -199,7 +199,7 @@ def test_gradients_must_have_the_form_of_the_parameters():
 def test_unfit_parameters(kind):
     base = normal((6, 6))
     for params, error, pattern in [
-        ([np.ones(3)], TypeError, r"float64.*\.astype\(np\.float32\)"),
+        ([np.ones(3, np.int32)], TypeError, r"int32.*\.astype\(np\.float32\)"),
         ([[1.0, 2.0]], TypeError, "list"),
         (base, TypeError, "list or a dict"),
         ([], ValueError, "empty"),

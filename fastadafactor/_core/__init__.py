@@ -1,1 +1,1 @@
-"""What the NumPy and PyTorch optimizers share: their options, their state, and the course of a step."""
+"""The course of a step, for every front end and backend."""

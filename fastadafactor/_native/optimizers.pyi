@@ -1,5 +1,1 @@
-import numpy as np
-from numpy.typing import NDArray
-
-def run(table: NDArray[np.float64], phases: int, threads: int) -> None: ...
-def keep_scratch(table: NDArray[np.float64]) -> object: ...
+KERNEL: object

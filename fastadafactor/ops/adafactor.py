@@ -7,15 +7,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
+from .._algorithms.adafactor import AdafactorAlgorithm
+from .._algorithms.base import Named, Values, averaging
+from .._algorithms.options import positive
 from .._checks import Array
-from .._core.rules import Rule, pair, positive
-from ._single_step import single_step
+from ._single_step import PRIMITIVE_OPTIONS, single_step
 
 # The kernel's operands, and MindSpore's names for inputs 6 to 11.
 ARRAY_INPUTS = {"grad": "gradient"} | {
     name: name for name in ("param", "exp_avg", "exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_sq")
 }
 SMALLEST_NORM = float(np.float32(1e-30))
+checked_epsilon = AdafactorAlgorithm.checks["eps"]
+
+
+class Unscheduled(AdafactorAlgorithm):
+    """The caller works out each step's rate and decay, and what the gradient is scaled by."""
+
+    def describe(self, options: dict[str, Any]) -> None:
+        super().describe(options)
+        self.grad_scale = options["grad_scale"]
+
+    def schedule(self, step: Values, xp: Any) -> Named:
+        return {"lr": self.options["lr"], **averaging("beta2", self.options["beta2t"])}
 
 
 class Flags(NamedTuple):
@@ -33,21 +47,20 @@ def step(operation: str, inputs: Sequence[Any], flags: Flags) -> Array:
     epsilon, clip_threshold, beta1, beta2t, weight_decay, lr = inputs[:6]
     norm = check.number("global_norm", inputs[12]) if len(inputs) > 12 else 1.0
     weight_decay = check.number("weight_decay", weight_decay)
-    settings: dict[str, Any] = {
+    beta1 = check.number("beta1", beta1, 0, 1)
+    options = PRIMITIVE_OPTIONS | {
         "clip_threshold": positive("clip_threshold", check.number("clip_threshold", clip_threshold)),
-        "beta1": check.number("beta1", beta1, 0, 1),
-        "beta2": check.number("beta2t", beta2t, 0, 1),
+        "beta1": beta1 if flags.enable_first_moment else None,
+        "beta2t": check.number("beta2t", beta2t, 0, 1),
         "weight_decay": weight_decay if flags.enable_weight_decay else 0.0,
         "lr": check.number("lr", lr),
         "scale_parameter": flags.enable_scale_parameter,
         "grad_scale": 1.0 if norm < SMALLEST_NORM else 1 / norm,
+        "eps": checked_epsilon("epsilon", epsilon.ravel().tolist() if isinstance(epsilon, np.ndarray) else epsilon),
+        "factor": "last",
     }
-    settings["eps"], settings["min_scale"] = pair(
-        "epsilon", epsilon.ravel().tolist() if isinstance(epsilon, np.ndarray) else epsilon
-    )
-    rule = Rule("Adafactor", settings, ["exp_avg"] if flags.enable_first_moment else [], float32_state=False)
     arguments = {key: (name, value) for (key, name), value in zip(ARRAY_INPUTS.items(), inputs[6:12], strict=True)}
-    return single_step(operation, rule, arguments)
+    return single_step(operation, Unscheduled(options), arguments)
 
 
 def fused_ada_factor(

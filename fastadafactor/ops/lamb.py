@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
+from .._algorithms.lamb import LambAlgorithm
+from .._algorithms.options import MAX_STEP, decay_factors
 from .._checks import Array
-from .._core.rules import MAX_STEP, Rule, decay_factors
-from ._single_step import single_step
+from ._single_step import PRIMITIVE_OPTIONS, single_step
 
 
 def step_count(name: str, value: Any) -> int:
@@ -36,15 +37,15 @@ def lamb(
 
     A gradient that is not finite raises `FloatingPointError`, since the norms would spread it to every weight.
     """
-    settings = {
+    options = PRIMITIVE_OPTIONS | {
+        "trust_ratio": True,
         "lr": check.number("lr", lr),
         "eps": check.number("epsilon", epsilon, 0),
         "weight_decay": check.number("decay", decay),
     }
     betas = check.number("beta1", beta1, 0, 1), check.number("beta2", beta2, 0, 1)
-    settings["beta1"], settings["beta2"] = decay_factors("beta1 and beta2", betas)
+    options["betas"] = decay_factors("beta1 and beta2", betas)
     if check.ndarray("v", v).dtype != np.float32:
         raise TypeError(f"'v' accumulates squares and must be float32, but got {v.dtype}; use .astype(np.float32)")
     arguments = {"param": ("var", var), "exp_avg": ("m", m), "exp_avg_sq": ("v", v), "grad": ("grad", grad)}
-    rule = Rule("Lamb", settings, ["exp_avg"], float32_state=False)
-    return single_step("Lamb", rule, arguments, step_count("global_step", global_step) - 1)
+    return single_step("Lamb", LambAlgorithm(options), arguments, step_count("global_step", global_step) - 1)

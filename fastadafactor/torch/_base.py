@@ -1,95 +1,126 @@
-"""The `torch.optim.Optimizer` that all three classes are."""
+"""The `torch.optim.Optimizer` that every class is."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable
+from typing import Any, ClassVar, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _checks as check
-from .._core.rules import MAX_STEP, Rule, check_saved_values
-from .._core.step import refuse_overlap, take_step
-from .._native.batch import Batch, Slot
-from . import _tensors
-from ._tensors import exports_faithfully, is_sharded, local
+from .._algorithms.base import Constructor
+from .._algorithms.options import SHARED_CHECKS, SHARED_DEFAULTS
+from .._core.protocols import State
+from .._core.tally import Reporting, Tally
+from . import _groups, _hooks
+from ._backward import InBackward
+from ._front import Homes
+from ._groups import Given, Group
+from ._ring import host_memory
+from ._stepper import Stepper
 
-if TYPE_CHECKING:
-    from ._exchange import Exchange
-
-Group = dict[str, Any]
-State = dict[str, Any]
-# Options that may be switched on later add these, and they start at zero.
-OPTIONAL_STATE = ("exp_avg", "max_exp_avg_sq", "RMS")
-# From `warnings.warn` in the core up to the caller of `step`, past torch's two wrappers.
-STACK_LEVEL = 6
-
-
-def export_shard(tensor: Tensor) -> object:
-    return to_dlpack(local(tensor))
+# These belong to the optimizer. No group has them, and so no checkpoint.
+PLACEMENT_DEFAULTS = {"in_backward": False, "accumulation_steps": 1, "offload": False}
+# A checkpoint never replaces these.
+FROM_THE_CONSTRUCTOR = ("factor", "min_dim_size_to_factor", "state_dtype")
 
 
-def fitted_state(name: str, param: Tensor, rule: Rule, state: State, copy: bool) -> State:
-    """`state` with all that `rule` needs, as the kernels want it. Entries that it does not use are kept."""
-    steps = check.number(f"the step of {name}", state.get("step", 0), 0, MAX_STEP)
-    fitted = {**state, "step": int(steps)}
-    for key, shape in rule.state_shapes(tuple(param.shape)).items():
-        value, label = state.get(key), f"the {key} of {name}"
-        if value is None and state and key not in OPTIONAL_STATE:
-            raise ValueError(f"the state of {name} lacks '{key}', and has only {list(state)}")
-        if value is None:
-            fitted[key] = _tensors.zero_state(param, key, shape)
-        elif copy or not isinstance(value, Tensor) or (value.dtype, value.shape) != (torch.float32, shape):
-            fitted[key] = _tensors.copied_state(label, param, key, shape, value)
-            if key != "RMS":
-                check_saved_values(label, key, np.from_dlpack(local(fitted[key])))
-        else:
-            _tensors.check_memory(label, value)
-    return fitted
+class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
+    """
+    `params` are tensors or parameter groups, on any device and of any float dtype.
 
+    Keyword Args:
+        max_grad_norm: Clips by the norm of all gradients together, without changing them.
+        rounding: How 16-bit weights are stored. "stochastic" keeps, on average, updates too small to round to.
+        seed: Seeds that rounding.
+        state_dtype: `torch.bfloat16` halves the state that is as large as the parameters.
+        in_backward: Steps each parameter during backward and frees its gradient. The training loop stays the same.
+        accumulation_steps: With `in_backward`, how many backward passes make one update.
+        offload: Keeps the state in host memory, and does the arithmetic there.
+    """
 
-class Optimizer(torch.optim.Optimizer):
-    _factored = False  # whether matrices keep row and column statistics
+    _counts_in_int: ClassVar[bool] = False  # as the class that this one replaces does
 
-    def __init__(self, params: Any, defaults: Group) -> None:
-        self._forget_layout()
-        super().__init__(params, defaults)
+    def _start(self, arguments: dict[str, Any]) -> None:
+        kind = self._algorithm_type
+        params, options = self._construct(arguments, *PLACEMENT_DEFAULTS, *kind.torch_keywords)
+        for name in ("capturable", "differentiable"):
+            if options.get(name):
+                raise ValueError(f"'{name}' must be False: the step runs outside autograd and CUDA graphs")
+        fixed = {name: options.pop(name, default) for name, default in PLACEMENT_DEFAULTS.items()}
+        self._set_up(fixed | {"state_dtype": options.pop("state_dtype", None)}, Tally())
+        # torch.distributed.checkpoint wants a saved value for each key of a group, and other libraries have none of ours.
+        ours = SHARED_DEFAULTS | kind.additions
+        options = {
+            name: value
+            for name, value in options.items()
+            if name not in ours or type(value) is not type(ours[name]) or value != ours[name]
+        }
+        torch.optim.Optimizer.__init__(self, params, kind.torch_keywords | options)
 
-    def _rule(self, group: Mapping[str, Any]) -> Rule:
-        """Checks a group's options. It runs at every step, since schedulers and users write to groups freely."""
-        raise NotImplementedError
+    def _set_up(self, fixed: dict[str, Any], tally: Tally) -> None:
+        in_backward, offload = check.flag("in_backward", fixed["in_backward"]), check.flag("offload", fixed["offload"])
+        passes = check.integer("accumulation_steps", fixed["accumulation_steps"], 1, 2**31)
+        if passes > 1 and not in_backward:
+            raise ValueError("'accumulation_steps' needs in_backward=True; without it, gradients accumulate as usual")
+        self._fixed = fixed | {"state_dtype": SHARED_CHECKS["state_dtype"]("state_dtype", fixed["state_dtype"])}
+        self._tally = tally
+        self._stepper = Stepper(self, Homes(offload, self._counts_in_int), tally, passes if in_backward else 0)
+        self._backward = InBackward(self._stepper) if in_backward else None
+        # A GradScaler then makes itself known to `step`, where it would fail obscurely for want of gradients.
+        self._step_supports_amp_scaling = in_backward
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fixed": self._fixed, "_tally": self._tally}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_a_copy, replaced = "_fixed" not in vars(self), getattr(self, "param_groups", state["param_groups"])
+        if is_a_copy:
+            self._set_up(state.get("_fixed", PLACEMENT_DEFAULTS | {"state_dtype": None}), state.get("_tally", Tally()))
+        super().__setstate__(state)
+        self.param_groups = [self._adopt(*groups) for groups in zip(self.param_groups, replaced, strict=True)]
+        self._stepper.forget()
+        for group in self.param_groups if is_a_copy else ():
+            self._take(group["params"])
+
+    # Groups.
+
+    def _options(self, group: Group) -> dict[str, Any]:
+        """A group's options at this moment, since schedulers and users write to it freely."""
+        options = {**self._fixed, **group}
+        if (lr := options["lr"]) is not None and (lr if type(lr) is float else check.number("lr", lr)) < 0:
+            options["lr"] = 0.0  # several of torch's schedulers end a little below 0
+        return options
 
     def _adopt(self, group: Group, replaced: Group | None = None) -> Group:
         """The group as it is kept, with its options checked and in plain Python values."""
-        options = self._rule(group).options
-        group.update({key: value for key, value in options.items() if not isinstance(group[key], Tensor)})
+        for name in PLACEMENT_DEFAULTS.keys() & group.keys():
+            raise ValueError(f"'{name}' belongs to the optimizer, and cannot be set in a parameter group")
+        if replaced is None and group["lr"] is not None:
+            check.number("lr", group["lr"], 0)
+        algorithm = self._algorithm_type.configured(self._options(group))
+        if algorithm.clips:
+            self._stepper.check_clipping()
+        for name, value in algorithm.options.items():
+            if name in group and not _groups.holds_tensor(group[name]):
+                group[name] = float(group[name]) if name == "lr" and group[name] is not None else value
+        if "decoupled_weight_decay" in self._algorithm_type.torch_keywords:
+            group["decoupled_weight_decay"] = True
         return group
-
-    def _forget_layout(self) -> None:
-        self._slots: list[Slot] = []
-        self._exchange: Exchange | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        replaced = getattr(self, "param_groups", state["param_groups"])
-        super().__setstate__(state)
-        self.param_groups = [self._adopt(*groups) for groups in zip(self.param_groups, replaced, strict=True)]
-        self._forget_layout()
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         # Taken off first, so that a refusal leaves the optimizer as it was.
         self.param_groups.append(self._adopt(self.param_groups.pop()))
+        self._take(param_group["params"])
 
-    def _names(self) -> list[str]:
-        return [
-            repr(group["param_names"][index])
-            if "param_names" in group
-            else f"param_groups[{number}]['params'][{index}]"
-            for number, group in enumerate(self.param_groups)
-            for index in range(len(group["params"]))
-        ]
+    def _take(self, params: list[Tensor]) -> None:
+        self._stepper.given.append(Given(params))
+        _hooks.release(params)
+        if self._backward:
+            self._backward.hooks.watch(params)
+
+    # The step.
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -106,58 +137,48 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
-        params = [param for group in self.param_groups for param in group["params"]]
-        if len(self._slots) != len(params):
-            self._slots = [Slot(name, stream) for stream, name in enumerate(self._names())]
-        exchange = None
-        if set(map(type, params)) != {Parameter} and any(map(is_sharded, params)):
-            from ._exchange import Exchange
+        stepper, backward = self._stepper, self._backward
+        stepper.survey()
+        if _hooks.owners:
+            _hooks.check_not_taken(stepper.roster, backward and backward.hooks)
+        if backward is None:
+            stepper.step_all()
+        elif vars(self).pop("found_inf", None) is not None:
+            del vars(self)["grad_scale"]
+            raise backward.refusal("gradients are used before a GradScaler can unscale them; use bfloat16 instead")
+        else:
+            backward.end()
 
-            exchange = self._exchange = Exchange.for_step(self._exchange, params, self._slots, self._factored)
-        batch = Batch(len(params), export_shard if exchange else to_dlpack)
-        stepped: list[Tensor] = []
-        mended: list[tuple[Tensor, State]] = []
-        clips, slots, shard = False, iter(self._slots), None
-        for group in self.param_groups:
-            rule = self._rule(group)
-            clips |= rule.clips
-            for param, slot in zip(group["params"], slots, strict=False):
-                grad, state = param.grad, self.state.get(param)
-                if grad is None:
-                    continue
-                if exchange:
-                    grad, slot, shard = exchange.join(param, grad, slot, len(batch.slots))
-                if not (
-                    state
-                    and exports_faithfully(param, grad)
-                    and batch.add(param, grad, state, rule.recipe, slot, param._version, shard)
-                ):
-                    _tensors.check_parameter(slot.name, param, rule.algorithm == "AdamW" and not rule.clips)
-                    grad = _tensors.readable_gradient(slot.name, param, grad)
-                    if not param.numel():
-                        continue
-                    state = fitted_state(slot.name, param, rule, state or {}, copy=False)
-                    mended.append((param, state))
-                    if not batch.add(param, grad, state, rule.recipe, slot, param._version, shard):
-                        raise ValueError(f"the gradient or the state of {slot.name} is not laid out as it is")
-                stepped.append(param)
-        refuse_overlap(batch)
-        for param, state in mended:
-            self.state[param] = state
-        # Autograd must learn of the writes, or a backward through an old graph would be silently wrong.
-        torch.autograd.graph.increment_version(stepped)
-        torch.get_num_threads()  # applies torch's setting to this Python thread's OpenMP state
-        take_step(batch, clips, exchange, STACK_LEVEL)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._backward:
+            self._backward.discard()
+        super().zero_grad(set_to_none)
 
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        for group in saved.get("param_groups", []):
+    # Checkpoints.
+
+    def _exported(self, saved: dict[str, Any]) -> None:
+        for group in saved["param_groups"]:
+            group.pop("state_dtype", None)
             # A scheduler may have written NumPy scalars, which `torch.load(weights_only=True)` refuses.
             group.update({key: value.item() for key, value in group.items() if isinstance(value, np.generic)})
-        return saved
+        for key, state in saved["state"].items() if self._counts_in_int else ():
+            if isinstance(state, dict) and isinstance(state.get("step"), Tensor) and not state["step"].is_meta:
+                saved["state"][key] = state | {"step": int(state["step"])}
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(lambda _, saved: self._exported(saved), prepend=True):
+            return super().state_dict()
+
+    def _loaded_group(self, group: Group, saved: Group) -> Group:
+        """Another library's checkpoint lacks some of our options, which then stay as they are."""
+        kind = self._algorithm_type
+        _groups.check_variant(saved, kind)
+        kind.configured(self._options(group)).check_factoring(saved.get("factor", "last"))
+        kept = {name: group[name] for name in (*self.defaults, *kind.option_names()) if name in group}
+        return kept | {name: value for name, value in saved.items() if name not in FROM_THE_CONSTRUCTOR}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads the state as float32 whatever the weights' dtype, or raises and changes nothing."""
+        """Loads the state in its own dtype whatever the weights', or raises and changes nothing."""
         restored: dict[Tensor, State] = {}
 
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
@@ -166,15 +187,15 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f"the parameter groups must have {sizes} parameters, but those saved have {saved_sizes}"
                 )
-            groups, names = [], iter(self._names())
+            groups, names, others = [], _groups.parameter_names(self.param_groups), dict(saved["state"])
             for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
-                # Another library's checkpoint lacks some of our options, which then stay as they are.
-                groups.append({key: group[key] for key in self.defaults if key in group} | saved_group)
-                rule = self._rule(self._adopt(groups[-1], group))
+                groups.append(self._loaded_group(group, saved_group))
+                algorithm = self._algorithm_type.configured(self._options(self._adopt(dict(groups[-1]), group)))
                 for param, key, name in zip(group["params"], saved_group["params"], names, strict=False):
-                    if (state := saved["state"].get(key)) and param.numel():
-                        restored[param] = fitted_state(name, param, rule, state, copy=True)
-            return {**saved, "state": {}, "param_groups": groups}
+                    if state := others.pop(key, None):
+                        with host_memory("the optimizer's state"):
+                            restored[param] = self._stepper.homes.fitted(name, param, algorithm, state, copy=True)
+            return {**saved, "state": others, "param_groups": groups}
 
         # torch would cast the state to the weights' dtype, so it is passed around that code, inside the users' hooks.
         with (

@@ -1,6 +1,5 @@
 """How a DTensor parameter is cut, and the state that goes with a shard."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,11 +8,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from .._core.rules import Shape
+from .._algorithms.base import Part
 from ._tensors import local
-
-# The parameter's axis that each factored statistic lacks.
-REDUCED_AXIS = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}
 
 
 def split_axes(name: str, param: Any) -> list[int | None]:
@@ -35,33 +31,39 @@ def shard_number(param: Any, axes: list[int | None]) -> int:
     return number
 
 
-def placement_without(placement: Placement, axis: int | None, lost: int) -> Placement:
-    if axis is None or axis < lost:
-        return placement
+def placement_without(placement: Placement, axis: int | None, lost: int, keeps_axis: bool) -> Placement:
     if axis == lost:
         return Replicate()
+    if axis is None or axis < lost or keeps_axis:
+        return placement
     if isinstance(placement, _StridedShard):
         return _StridedShard(axis - 1, split_factor=placement.split_factor)
     return Shard(axis - 1)
 
 
-def zero_state(param: Any, key: str, shape: Shape) -> Tensor:
-    placements, local_shape = param.placements, list(local(param).shape)
-    if key in REDUCED_AXIS:
-        lost = param.ndim + REDUCED_AXIS[key]
-        del local_shape[lost]
-        axes = split_axes("a parameter", param)
-        placements = tuple(placement_without(*cut, lost) for cut in zip(placements, axes, strict=True))
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    spec = DTensorSpec(param.device_mesh, placements, TensorMeta(torch.Size(shape), strides, torch.float32))
+def as_state_of(param: Any, part: Part, shard: Tensor) -> Tensor:
+    placements = param.placements
+    if part.lost_axis is not None:
+        cuts = zip(placements, split_axes("a parameter", param), strict=True)
+        placements = tuple(placement_without(*cut, part.lost_axis, shard.ndim == param.ndim) for cut in cuts)
+    strides = torch.empty(part.shape, device="meta").stride()
+    spec = DTensorSpec(param.device_mesh, placements, TensorMeta(torch.Size(part.shape), strides, shard.dtype))
     # Not DTensor.from_local, which would move an offloaded parameter's state to the mesh's GPU.
-    return DTensor(torch.zeros(local_shape, dtype=torch.float32, device="cpu"), spec, requires_grad=False)
+    return DTensor(shard, spec, requires_grad=False)
 
 
 def matching_part(value: Any, state: Any) -> Tensor:
     """The part of a saved `value` that belongs in this rank's `state`."""
     if not isinstance(state, DTensor):
         return value.full_tensor()
-    if not isinstance(value, DTensor):
+    if isinstance(value, DTensor):
+        return local(value if value.placements == state.placements else value.redistribute(placements=state.placements))
+    if state.device_mesh.device_type == local(state).device.type or _StridedShard in map(type, state.placements):
         return local(distribute_tensor(value, state.device_mesh, state.placements, src_data_rank=None))
-    return local(value if value.placements == state.placements else value.redistribute(placements=state.placements))
+    # Offloaded state, which `distribute_tensor` would move to the device.
+    mesh: Any = state.device_mesh
+    for placement, size, coordinate in zip(state.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if isinstance(placement, Shard):
+            length = -(-value.shape[placement.dim] // size)
+            value = value[(slice(None),) * placement.dim + (slice(coordinate * length, (coordinate + 1) * length),)]
+    return value

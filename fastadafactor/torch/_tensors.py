@@ -1,14 +1,14 @@
-"""Checks on tensors, and the making of state tensors. A DTensor is checked and made through its local shard."""
+"""Checks on tensors. A DTensor is checked through its local shard."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .._core.rules import Shape
+from .._algorithms.base import Algorithm
 
 STORAGE = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (*STORAGE, torch.float64)
 
 
 def is_sharded(tensor: object) -> bool:
@@ -23,73 +23,72 @@ def local(tensor: Any) -> Tensor:
     return shard.wait() if hasattr(shard, "wait") else shard  # a collective may still be filling it
 
 
-def exports_faithfully(param: Tensor, grad: Tensor) -> bool:
-    """DLPack hides a lazy negation, and a freed storage behind an offset."""
-    if grad.is_neg() or grad.layout is not torch.strided:
-        return False
-    if param.storage_offset() or grad.storage_offset():
-        return bool(param.untyped_storage().nbytes() and grad.untyped_storage().nbytes())
-    return True
+def real(tensor: Any) -> Tensor:
+    """The local shard, with a complex number as a pair of real ones, which is how torch's optimizers step it."""
+    tensor = local(tensor)
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for a subclass that computes its elements, or keeps them elsewhere."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def addressable(value: object) -> Tensor | None:
+    tensor = local(value)
+    return tensor if isinstance(tensor, Tensor) and has_own_memory(tensor) else None
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
-    """Raises unless a kernel can read the tensor's elements from its address."""
-    tensor = local(tensor)
-    if tensor.device.type != "cpu":
-        raise ValueError(f"{name} must be on the CPU, but is on '{tensor.device}'")
+    """Raises unless the tensor's elements can be read."""
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, but is {kind}; sparse ones are not supported")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} must be a plain tensor or a DTensor, but is a {type(tensor).__name__}")
-    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, held = (tensor.storage_offset() + reach + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
-    if tensor.numel() and held < needed:
-        raise ValueError(f"{name} needs {needed} bytes of storage, but has {held}: its storage was freed or resized")
+    if tensor.numel() and (tensor.is_cpu or tensor.is_cuda) and has_own_memory(tensor):
+        reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        needed, held = (tensor.storage_offset() + reach + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+        if held < needed:
+            raise ValueError(
+                f"{name} needs {needed} bytes of storage, but has {held}: its storage was freed or resized"
+            )
 
 
-def check_parameter(name: str, param: Tensor, elementwise: bool) -> None:
-    if not elementwise and (hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")):
-        raise TypeError(f"{name} was flattened by FSDP1, which hides its shape and other shards; use fully_shard")
-    check_memory(name, param)
-    if param.dtype not in STORAGE:
+def check_writable(name: str, tensor: Tensor) -> None:
+    check_memory(name, tensor)
+    if tensor.is_neg() or tensor.is_conj():
+        raise ValueError(f"{name} must not be a lazily negated view; use .resolve_neg() or .resolve_conj()")
+    if tensor._is_zerotensor():
+        raise ValueError(f"{name} is an immutable tensor of zeros; use .clone()")
+
+
+def check_parameter(name: str, weights: Tensor, algorithm: Algorithm) -> None:
+    check_writable(name, weights)
+    if weights.dtype not in FLOATS and not (weights.is_complex() and algorithm.takes_complex):
         raise TypeError(
-            f"{name} must be float32, float16 or bfloat16, but got {param.dtype}; convert it with .to(torch.float32)"
+            f"{name} must be float32, float16, bfloat16 or float64 for {algorithm.name}, but got {weights.dtype}"
         )
-    if param.is_neg():
-        raise ValueError(f"{name} must not be a lazily negated view; use .resolve_neg()")
+    if weights.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            f"Inplace update to inference tensor outside InferenceMode is not allowed, and {name} is one; clone it"
+        )
 
 
-def readable_gradient(name: str, param: Tensor, grad: Tensor) -> Tensor:
+def readable_gradient(name: str, weights: Tensor, grad: Tensor, algorithm: Algorithm, device: torch.device) -> Tensor:
     name = f"the gradient of {name}"
+    if grad.is_sparse and algorithm.takes_sparse:
+        grad = grad.to_dense()
+    if grad._is_zerotensor():  # it has no memory
+        grad = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
     check_memory(name, grad)
-    if not grad.is_floating_point():
-        raise TypeError(f"{name} must have a float dtype, but got {grad.dtype}")
-    if grad.shape != param.shape:
-        raise ValueError(f"{name} must have shape {tuple(param.shape)}, but got {tuple(grad.shape)}")
-    grad = grad.detach().resolve_neg()
-    return grad if grad.dtype in (*STORAGE, torch.float64) else grad.float()
-
-
-def zero_state(param: Tensor, key: str, shape: Shape) -> Tensor:
-    if is_sharded(param) and key != "RMS":
-        from . import _shards
-
-        return _shards.zero_state(param, key, shape)
-    return torch.zeros(shape, dtype=torch.float32, device="cpu")
-
-
-def copied_state(name: str, param: Tensor, key: str, shape: Shape, value: Any) -> Tensor:
-    """`value` in a new float32 tensor, laid out for `param`."""
-    value = torch.as_tensor(value).detach()
-    check.shape(name, value.shape, shape)
-    if value.dtype == torch.float16:
-        # torch's own load_state_dict casts state to the weights' dtype, where it may have overflowed.
-        value = value.clamp(torch.finfo(value.dtype).min, torch.finfo(value.dtype).max)
-    state = zero_state(param, key, shape)
-    if is_sharded(state) or is_sharded(value):
-        from . import _shards
-
-        value = _shards.matching_part(value, state)
-    local(state).copy_(value)
-    return state
+    if not (grad.is_complex() if weights.is_complex() else grad.is_floating_point()):
+        raise TypeError(f"{name} must have a dtype like {weights.dtype}, but got {grad.dtype}")
+    if grad.shape != weights.shape:
+        raise ValueError(f"{name} must have shape {tuple(weights.shape)}, but got {tuple(grad.shape)}")
+    if grad.device != device:
+        raise ValueError(f"{name} must be on '{device}', but is on '{grad.device}'")
+    grad = real(grad.detach().resolve_conj().resolve_neg())
+    return grad if grad.dtype in FLOATS else grad.float()

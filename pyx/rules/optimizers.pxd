@@ -6,8 +6,8 @@ from slots cimport (
     ACCUM, ACCUM_UPDATE, ALPHA, BETA, BETA1, BETA1_POWER, BETA2, BETA2_POWER, DAMPENING, EPSILON, FALLING_RATE,
     GLOBAL_STEP, GRAD, GRAD_ACCUM, GRAD_SQUARED, INVERSE_ALPHA, INVERSE_LR, L1, L2, L2_FACTOR, L2_SHRINKAGE, LINEAR,
     LOGBASE, LR, LR_POWER, M, MEAN_GRADIENT, MEAN_SQUARE, MOMENT, MOMENTUM, ONE_MINUS, RHO, ROOT_POWER, SIGN_DECAY,
-    STAT, STEP_SIZE, UNBIAS1, UNBIAS2, UPDATE, UPDATE_RSQRT, UPDATE_SLOTS, USE_NESTEROV, USE_WEIGHT_DECAY, U_NORM, V,
-    VALUE, VAR, VHAT, WEIGHT_DECAY, W_NORM,
+    STAT, STEP_SIZE, UNBIAS1, UNBIAS2, UPDATE, UPDATE_RSQRT, UPDATE_SLOTS, USE_AMSGRAD, USE_NESTEROV, USE_WEIGHT_DECAY,
+    U_NORM, V, VALUE, VAR, VHAT, WEIGHT_DECAY, W_NORM,
 )
 from vec cimport less, madd, splat, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
 from vecmath cimport LOG2_E, is_zero, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign
@@ -53,7 +53,16 @@ cdef inline vec average(Cursor at, const vec* k, int slot, vec sample, int keep)
 
 
 cdef inline void descend(Cursor at, vec rate, vec direction) noexcept nogil:
-    write(at, VAR, madd(-rate, direction, read(at, VAR)))
+    cdef vec var = read(at, VAR)
+    if at.training and at.training.measuring:
+        at.training.weight_squares = madd(var, var, at.training.weight_squares)
+        at.training.update_squares = madd(direction, direction, at.training.update_squares)
+    write(at, VAR, madd(-rate, direction, var))
+
+
+cdef inline vec decayed(Cursor at, const vec* k, int decay, vec direction) noexcept nogil:
+    """Without decay, a class leaves an infinite weight infinite, as torch does."""
+    return madd(k[decay], read(at, VAR), direction) if not at.training or enabled(at, decay) else direction
 
 
 cdef inline vec l1_step(Cursor at, const vec* k, vec rate, vec g) noexcept nogil:
@@ -93,12 +102,15 @@ cdef inline void proximal_gradient_descent_loop(Frame* frame, Py_ssize_t start, 
 
 
 cdef inline void sgd(Cursor at, const vec* k) noexcept nogil:
-    cdef vec g = madd(k[WEIGHT_DECAY], read(at, VAR), read(at, GRAD)), stat, accum
+    cdef vec g = decayed(at, k, WEIGHT_DECAY, read(at, GRAD)), stat, accum
+    cdef int slot = M if at.training else ACCUM
     if enabled(at, MOMENTUM):
-        stat = read(at, STAT)
-        accum = moving_average(read(at, ACCUM), g, k[MOMENTUM], k[ONE_MINUS + DAMPENING])
-        accum = write(at, ACCUM, where(less(splat(0), stat), g, accum))
-        write(at, STAT, vmin(splat(0), stat))
+        accum = moving_average(read(at, slot), g, k[MOMENTUM], k[ONE_MINUS + DAMPENING])
+        if not at.training:  # a class knows its first step by its count
+            stat = read(at, STAT)
+            accum = where(less(splat(0), stat), g, accum)
+            write(at, STAT, vmin(splat(0), stat))
+        write(at, slot, accum)
         g = madd(k[MOMENTUM], accum, g) if enabled(at, USE_NESTEROV) else accum
     descend(at, k[LR], g)
 
@@ -145,9 +157,18 @@ cdef inline void power_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop
     sweep(power_sign, frame, start, stop)
 
 
-cdef inline vec adam_direction(Cursor at, const vec* k) noexcept nogil:
-    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA1), v = average(at, k, V, g * g, BETA2)
-    if enabled(at, USE_NESTEROV):
+cdef inline void lion(Cursor at, const vec* k) noexcept nogil:
+    cdef vec g = read(at, GRAD), sign = vsign(moving_average(read(at, M), g, k[BETA1], k[ONE_MINUS + BETA1]))
+    average(at, k, M, g, BETA2)
+    descend(at, k[LR], decayed(at, k, WEIGHT_DECAY, sign))
+
+
+cdef inline vec adam_direction(Cursor at, const vec* k, bint amsgrad=False) noexcept nogil:
+    cdef vec g = decayed(at, k, L2, read(at, GRAD)) if at.training else read(at, GRAD)
+    cdef vec m = average(at, k, M, g, BETA1), v = average(at, k, V, g * g, BETA2)
+    if amsgrad:
+        v = write(at, VHAT, vmax(read(at, VHAT), v))
+    elif not at.training and enabled(at, USE_NESTEROV):
         m = moving_average(m, g, k[BETA1], k[ONE_MINUS + BETA1])
     return over(m, vsqrt(v) + k[EPSILON])
 
@@ -169,7 +190,8 @@ cdef inline void adam_update_loop(Frame* frame, Py_ssize_t start, Py_ssize_t sto
 
 
 cdef inline void adam_weight_decay(Cursor at, const vec* k) noexcept nogil:
-    descend(at, k[LR], madd(k[WEIGHT_DECAY], read(at, VAR), adam_direction(at, k)))
+    cdef vec direction = adam_direction(at, k, at.training and enabled(at, USE_AMSGRAD))
+    descend(at, k[LR], decayed(at, k, WEIGHT_DECAY, direction * k[UNBIAS1] if at.training else direction))
 
 
 cdef inline void adam_weight_decay_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -177,9 +199,7 @@ cdef inline void adam_weight_decay_loop(Frame* frame, Py_ssize_t start, Py_ssize
 
 
 cdef inline void amsgrad(Cursor at, const vec* k) noexcept nogil:
-    cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA1), v = average(at, k, V, g * g, BETA2)
-    cdef vec vhat = write(at, VHAT, vmax(read(at, VHAT), v))
-    descend(at, k[STEP_SIZE], over(m, vsqrt(vhat) + k[EPSILON]))
+    descend(at, k[STEP_SIZE], adam_direction(at, k, True))
 
 
 cdef inline void amsgrad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:

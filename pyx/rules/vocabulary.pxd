@@ -1,8 +1,9 @@
 # What a rule is written in, and the loop around it, which owns dtypes and tails. slots.pxd names the operands.
 from dtype cimport BF16, F16, F32, UNSUPPORTED
 from output cimport store_output
-from slots cimport M, ONE_MINUS, OUT, SLOTS, W
-from vec cimport LANES, element, load, prefetch, store, vec
+from rounding cimport saturated, store_stochastic, uvec
+from slots cimport GRAD, M, ONE_MINUS, OUT, SLOTS, VAR, W
+from vec cimport LANES, element, load, prefetch, prefetch_far, store, vec
 
 cdef enum:
     SCALARS = 2 * ONE_MINUS
@@ -27,11 +28,21 @@ cdef struct Frame:
     const Constants* constants
 
 
+cdef struct Training:
+    # What an optimizer class adds to a rule: clipping, stochastic rounding, and a pass that measures and writes nothing.
+    vec gradient, grad_scale
+    uvec noise
+    int state_dtype
+    bint stochastic, stochastic_state, measuring
+    vec grad_squares, weight_squares, update_squares
+
+
 cdef struct Cursor:
     Frame* frame
     int layout
     Py_ssize_t index
     Py_ssize_t count
+    Training* training  # NULL in a primitive
 
 
 ctypedef void (*Rule)(Cursor at, const vec* k) noexcept nogil
@@ -43,13 +54,20 @@ cdef inline int usual_dtype(int slot, int layout) noexcept nogil:
 
 
 cdef inline int dtype_at(Cursor at, int slot) noexcept nogil:
-    return at.frame.dtype[slot] if at.layout == MIXED else usual_dtype(slot, at.layout)
+    if at.layout == MIXED:
+        return at.frame.dtype[slot]
+    return at.training.state_dtype if at.training and slot >= M else usual_dtype(slot, at.layout)
 
 
 cdef inline vec read(Cursor at, int slot) noexcept nogil:
     cdef int dtype = dtype_at(at, slot)
     cdef const char* source = at.frame.source[slot]
-    prefetch(element(at.frame.upcoming[slot], dtype, at.index))
+    if not at.training:
+        prefetch(element(at.frame.upcoming[slot], dtype, at.index))
+    elif slot == GRAD:
+        return at.training.gradient
+    else:
+        prefetch_far(element(at.frame.upcoming[slot], dtype, at.index))
     if dtype == F32:
         return load(source, F32, at.index, at.count)
     return load(source, F16 if dtype == F16 else BF16, at.index, at.count)
@@ -61,7 +79,14 @@ cdef inline vec read_by_channel(Cursor at) noexcept nogil:
 
 cdef inline vec write(Cursor at, int slot, vec value) noexcept nogil:
     """Returns the value unrounded."""
-    store(at.frame.target[slot], dtype_at(at, slot), at.index, at.count, value)
+    cdef int dtype = dtype_at(at, slot)
+    cdef vec stored = saturated(value, dtype) if at.training and slot >= M else value
+    if at.training and at.training.measuring:
+        return value
+    if at.training and (at.training.stochastic if slot == VAR else at.training.stochastic_state):
+        store_stochastic(at.frame.target[slot], dtype, at.index, at.count, stored, at.training.noise)
+    else:
+        store(at.frame.target[slot], dtype, at.index, at.count, stored)
     return value
 
 
@@ -85,7 +110,7 @@ cdef inline Py_ssize_t whole_vectors(
     # No store can alias a copy, so its addresses stay in registers. The compiler copies only what the rule uses.
     cdef Frame copy = frame[0]
     while start + LANES <= stop:
-        rule(Cursor(&copy, layout, start, LANES), &copy.constants.k[0])
+        rule(Cursor(&copy, layout, start, LANES, NULL), &copy.constants.k[0])
         start += LANES
     return start
 
@@ -99,5 +124,5 @@ cdef inline void sweep(Rule rule, Frame* frame, Py_ssize_t start, Py_ssize_t sto
     elif frame.layout == BF16:
         start = whole_vectors(rule, frame, BF16, start, stop)
     while start < stop:
-        rule(Cursor(frame, MIXED, start, stop - start), &frame.constants.k[0])
+        rule(Cursor(frame, MIXED, start, stop - start, NULL), &frame.constants.k[0])
         start += LANES

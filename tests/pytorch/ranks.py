@@ -155,7 +155,7 @@ def traffic():
             pair.train([1])
         return [call.args[0].nbytes for call in spy.call_args_list]
 
-    assert len(sent([(64, 100)])) == len(sent([(64, 100)] * 20)) == 3
+    assert len(sent([(64, 100)])) == len(sent([(64, 100)] * 20)) == 2
     assert sent([(64, 100)]) == sent([(6400, 100)])
     assert sum(sent([(64, 1100)])) - sum(sent([(64, 100)])) == 4 * 1000
 

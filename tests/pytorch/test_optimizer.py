@@ -189,7 +189,7 @@ def freed(tensor):
     ("spoil", "error", "pattern"),
     [
         (lambda p: setattr(p, "grad", p.grad.to_sparse()), TypeError, "gradient of 'second'.*sparse"),
-        (lambda p: setattr(p, "data", p.data.double()), TypeError, "'second'.*float64"),
+        (lambda p: setattr(p, "data", p.data.to(torch.float8_e5m2)), TypeError, "'second'.*float8"),
         (freed, ValueError, "'second'.*freed"),
         (lambda p: setattr(p, "grad", freed(torch.ones(9)[2:])), ValueError, "gradient of 'second'.*freed"),
         (lambda p: setattr(p, "grad", p.data), ValueError, "share memory"),
@@ -206,17 +206,6 @@ def test_unfit_tensors_change_nothing(kind, steps_before, spoil, error, pattern)
     with pytest.raises(error, match=pattern):
         optimizer.step()
     assert_equal((first, optimizer.state_dict()["state"]), before)
-
-
-@every_class
-@pytest.mark.parametrize("device", ["meta", "cuda"])
-def test_other_devices(kind, device):
-    with torch._subclasses.FakeTensorMode():  # stands for a GPU
-        fakes = [torch.empty(3, device=device) for _ in range(2)]
-    param, param.grad = fakes if device == "cuda" else [torch.empty(3, device=device) for _ in range(2)]
-    optimizer = kind([param], lr=0.1)
-    with pytest.raises(ValueError, match=f"must be on the CPU, but is on '{device}"):
-        optimizer.step()
 
 
 @every_class

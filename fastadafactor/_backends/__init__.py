@@ -1,0 +1,1 @@
+"""What does the arithmetic of a step. The CPU backend itself is the native `Batch`."""

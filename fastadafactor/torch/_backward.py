@@ -1,0 +1,196 @@
+"""Steps each parameter during backward, as soon as its gradient is whole, and refuses the loops in which it cannot."""
+
+import threading
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._algorithms.base import Algorithm
+from . import _hooks
+from ._groups import Roster
+from ._stepper import Gradients, Stepper
+from ._tensors import local
+
+# Gradients wait in a bucket of a 16th of the model, within these bytes, so that they share a step's fixed cost.
+LEAST_BUCKET, MOST_BUCKET, MOST_OFFLOADED_BUCKET = 1 << 19, 1 << 25, 1 << 28
+MOVED = "Some weights have already moved in this update, which step() has yet to end"
+
+
+class Bucket:
+    def __init__(self) -> None:
+        self.gradients: Gradients = []
+        self.size = 0
+
+
+class InBackward:
+    """The course of one update: its backward passes, and the `step` that ends it."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper, self.hooks = stepper, _hooks.Hooks(self.arrive)
+        self.lock = threading.RLock()  # each GPU runs hooks on a thread of its own
+        self.checked: Roster | None = None
+        self.limit = LEAST_BUCKET
+        self.restart()
+
+    def restart(self) -> None:
+        # autograd's tasks: one for each pass, and one for each reentrant checkpoint within it
+        self.task, self.tasks, self.tasks_to_flush = -1, set[int](), set[int]()
+        self.passes = 0
+        self.arrivals: dict[int, int] = {}  # by the parameter's id
+        self.buckets: dict[object, Bucket] = {}  # by the stream that made their gradients
+        self.waiting: dict[Tensor, Any] = {}  # gradients that have left .grad, for a later pass or for `step`
+        self.stepped: list[Tensor] = []
+        self.used: dict[int, Algorithm] = {}  # by the group's number
+
+    def refusal(self, reason: str) -> RuntimeError:
+        return RuntimeError(f"With in_backward=True, {reason}. {MOVED if self.stepped else 'No weight has moved'}")
+
+    def one_too_many(self, what: str) -> RuntimeError:
+        return self.refusal(
+            f"{what} than accumulation_steps={self.stepper.passes} before step(). Raise accumulation_steps if the loop "
+            "accumulates; pass use_reentrant=False if checkpoints share a weight; delete this optimizer if another "
+            "has replaced it"
+        )
+
+    def begin_task(self, task: int) -> None:
+        stepper = self.stepper
+        if task not in self.tasks and not _hooks.is_in_a_nested_backward():
+            if self.passes == stepper.passes:
+                raise self.one_too_many("there were more backward passes")
+            self.passes += 1
+        stepper.survey()
+        self.check_options()
+        if self.checked is not stepper.roster:
+            self.check_wrappers(stepper.roster)
+            size = sum(param.numel() * param.itemsize for param, _ in self.hooks.handles.values())
+            self.limit = max(min(size // 16, MOST_OFFLOADED_BUCKET if stepper.host else MOST_BUCKET), LEAST_BUCKET)
+            self.checked = stepper.roster
+        self.task = task
+        self.tasks.add(task)
+
+    def check_wrappers(self, roster: Roster) -> None:
+        for cause in roster.flattened.values():
+            raise self.refusal(f"{cause}, and its gradient is reduced only after it would be used; use fully_shard")
+        if _hooks.is_under_ddp(roster):
+            raise self.refusal(
+                "a gradient would be used before DistributedDataParallel (DDP) averages it; use fully_shard"
+            )
+
+    def check_options(self) -> None:
+        for number, used in self.used.items():
+            now = self.stepper.algorithms[number]
+            for name, value in now.options.items() if now is not used else ():
+                if value != used.options[name]:
+                    raise self.refusal(
+                        f"'{name}' of param_groups[{number}] was set to {value!r} after backward had used "
+                        f"{used.options[name]!r}. Set options, and step schedulers, after step() or before backward"
+                    )
+
+    def arrive(self, param: Tensor) -> None:
+        with self.lock:
+            stepper, task = self.stepper, torch._C._current_graph_task_id()
+            if task != self.task or task < 0:
+                self.begin_task(task)
+            key, grad = id(param), param.grad
+            if grad is None or key not in stepper.roster.places:
+                return
+            count = self.arrivals[key] = self.arrivals.get(key, 0) + 1
+            if count > stepper.passes:
+                raise self.one_too_many(f"{stepper.roster.name(param)} got more gradients")
+            if count < stepper.passes and not stepper.homes.offloads(param):
+                return
+            stream = torch.accelerator.current_stream(local(param).device) if grad.is_cuda else None
+            bucket = self.buckets.get(stream) or self.buckets.setdefault(stream, Bucket())
+            bucket.gradients.append((param, grad))
+            bucket.size += param.numel() * param.itemsize
+            param.grad = None
+            if bucket.size >= self.limit or task < 0:
+                self.flush(stream, may_step=not stepper.clips)
+            elif task not in self.tasks_to_flush:
+                self.tasks_to_flush.add(task)
+                torch.autograd.Variable._execution_engine.queue_callback(lambda: self.end_task(task))
+
+    def end_task(self, task: int) -> None:
+        with self.lock:
+            self.tasks_to_flush.discard(task)
+            for stream in list(self.buckets):
+                self.flush(stream, may_step=not self.stepper.clips)
+
+    def flush(self, stream: object, may_step: bool) -> None:
+        stepper, gradients = self.stepper, self.buckets.pop(stream).gradients
+        whole = [param for param, _ in gradients if may_step and self.arrivals[id(param)] >= stepper.passes]
+        self.collect(gradients, set(map(id, whole)))
+        if not whole:
+            return
+        whole = list(dict.fromkeys(whole)) if stepper.host else whole
+
+        def note_the_move() -> None:
+            for param in whole:
+                number = stepper.roster.places[id(param)][0]
+                self.used[number] = stepper.algorithms[number]
+                del self.waiting[param]
+            self.stepped += whole
+
+        stepper.tally.continues = moved_before = bool(self.stepped)
+        try:
+            stepper.step_some([(param, self.waiting[param]) for param in whole], whole, note_the_move)
+        except Exception as error:
+            if moved_before:
+                error.add_note(f"{MOVED}.")
+            raise
+
+    def collect(self, gradients: Gradients, about_to_step: set[int]) -> None:
+        """Adds to what waits. An offloaded parameter's gradient waits on the host, unless it is used at once."""
+        leaving: list[tuple[Tensor, Tensor, bool]] = []
+        begun = set()
+        for param, grad in gradients:
+            earlier = self.waiting.get(param)
+            is_alone = earlier is None and self.arrivals.get(id(param)) == 1
+            if self.stepper.homes.offloads(param) and not (is_alone and id(param) in about_to_step):
+                leaving.append((param, grad, earlier is None and param not in begun))
+                begun.add(param)
+            else:
+                self.waiting[param] = grad if earlier is None else earlier + grad
+        if leaving:
+            self.waiting.update(zip([param for param, *_ in leaving], self.stepper.send_to_host(leaving), strict=True))
+
+    def end(self) -> None:
+        """Applies whatever is left."""
+        stepper = self.stepper
+        self.check_options()
+        params = list(chain.from_iterable(stepper.roster.params))
+        found = [(param, grad) for param in params if (grad := param.grad) is not None]
+        stepped = set(map(id, self.stepped))
+        for param, _ in found:
+            if id(param) in stepped:
+                raise self.refusal(f"{stepper.roster.name(param)} was given a gradient after backward had stepped it")
+        for stream in list(self.buckets):  # of a backward that raised
+            self.flush(stream, may_step=False)
+        for param, grad in found:
+            if param in self.waiting:
+                self.collect([(param, grad)], set())
+                param.grad = None
+        gradients = (
+            [(param, grad) for param in params if (grad := self.waiting.get(param, param.grad)) is not None]
+            if found or self.waiting
+            else []
+        )
+
+        def clear() -> None:
+            self.restart()
+            for param, _ in found:
+                param.grad = None
+
+        stepper.tally.continues = bool(stepped)
+        stepper.step_some(gradients, [param for param in stepper.roster.sharded if id(param) not in stepped], clear)
+        self.hooks.watch(param for param, _ in found)
+
+    def discard(self) -> None:
+        if self.stepped:
+            raise self.refusal(
+                "zero_grad() cannot discard a gradient that backward has used. Keep away gradients that are not meant "
+                "for this optimizer, with requires_grad_(False) or backward(inputs=...)"
+            )
+        self.restart()

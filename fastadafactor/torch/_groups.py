@@ -1,0 +1,126 @@
+"""Parameter groups: their options, which anyone may write to between steps, and their parameters."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from inspect import currentframe
+from operator import is_
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from .._algorithms.base import Algorithm
+from .._native.batch import Slot
+from ._tensors import is_sharded
+
+Group = dict[str, Any]
+IMMUTABLE = (float, int, bool, str, type(None))
+# An option that only one variant of Adafactor has, and that variant.
+VARIANTS = {
+    "eps_scale": "timm's Adafactor",
+    "beta2_cap": "timm's AdafactorBigVision",
+    "beta2_decay": "torch.optim.Adafactor, which fastadafactor.torch.optim.Adafactor replaces",
+    "clip_threshold": "transformers' Adafactor, which fastadafactor.torch.Adafactor replaces",
+}
+
+
+def is_immutable(value: object) -> bool:
+    return type(value) in IMMUTABLE or (type(value) is tuple and all(map(is_immutable, value)))
+
+
+def holds_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, (tuple, list)) and any(map(holds_tensor, value)))
+
+
+def check_variant(saved: Group, kind: type[Algorithm]) -> None:
+    option = next((option for option in VARIANTS if option in saved), None)
+    if option and option not in kind.checks:
+        raise ValueError(f"the checkpoint does not fit {kind.name}: it comes from {VARIANTS[option]}")
+
+
+class Configurations:
+    """Each group's algorithm, made again only when an option may have changed."""
+
+    def __init__(self, kind: type[Algorithm]) -> None:
+        self.kind, self.names = kind, kind.option_names()
+        self.latest: dict[int, tuple[list[object], Algorithm]] = {}
+
+    def algorithm(self, number: int, given: Mapping[str, Any]) -> Algorithm:
+        values = list(map(given.get, self.names))
+        seen, algorithm = self.latest.get(number, ((), None))
+        if algorithm is None or not all(map(is_, values, seen)):
+            algorithm = self.kind.configured(given)
+            self.latest[number] = [value if is_immutable(value) else object() for value in values], algorithm
+        return algorithm
+
+
+def is_inside_zero_redundancy() -> bool:
+    """ZeroRedundancyOptimizer builds an optimizer for each rank's own parameters, and leaves no mark on it."""
+    module, frame = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"), currentframe()
+    while module and frame and frame.f_globals is not vars(module):
+        frame = frame.f_back
+    return bool(module and frame)
+
+
+class Given:
+    """The parameters that a group came with, to tell when they have been swapped for a flat tensor."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.ids, self.shapes = set(map(id, params)), [param.shape for param in params]
+
+    def were_flattened(self, params: list[Tensor]) -> bool:
+        if (
+            len(params) != 1
+            or params[0].ndim != 1
+            or id(params[0]) in self.ids
+            or self.shapes in ([], [params[0].shape])
+        ):
+            return False
+        return len(self.shapes) > 1 or len(self.shapes[0]) != 1 or not isinstance(params[0], Parameter)
+
+
+def parameter_names(groups: list[Group]) -> Iterator[str]:
+    for number, group in enumerate(groups):
+        names = group.get("param_names", ())
+        for index in range(len(group["params"])):
+            yield repr(names[index]) if index < len(names) else f"param_groups[{number}]['params'][{index}]"
+
+
+class Roster:
+    """The parameters as they were at the last step, and a slot for each."""
+
+    def __init__(self, groups: list[Group], given: list[Given], earlier: "Roster | None") -> None:
+        self.params = [list(group["params"]) for group in groups]
+        self.slots: list[list[Slot]] = [[] for _ in groups]
+        self.places: dict[int, tuple[int, Slot]] = {}  # by id: the group's number, and the slot
+        self.flattened: dict[int, str] = {}  # by the group's number: what has hidden its shapes
+        self.sharded: list[Tensor] = []
+        names = parameter_names(groups)
+        for number, params in enumerate(self.params):
+            for param in params:
+                name, stream = next(names), len(self.places)
+                if id(param) in self.places:
+                    raise ValueError(
+                        f"{self.places[id(param)][1].name} and {name} share memory; give tied weights once"
+                    )
+                slot = earlier.places[id(param)][1] if earlier and id(param) in earlier.places else Slot(name, stream)
+                slot.name, slot.stream = name, stream
+                self.slots[number].append(slot)
+                self.places[id(param)] = number, slot
+                if is_sharded(param):
+                    self.sharded.append(param)
+                if hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened"):
+                    self.flattened[number] = f"{name} was flattened by FSDP1"
+            if number < len(given) and given[number].were_flattened(params):
+                self.flattened[number] = f"param_groups[{number}] was swapped for one flat tensor, as by DeepSpeed ZeRO"
+
+    def name(self, param: Tensor) -> str:
+        return self.places[id(param)][1].name
+
+    def matches(self, groups: list[Group]) -> bool:
+        if len(groups) != len(self.params):
+            return False
+        for group, params in zip(groups, self.params, strict=True):
+            if len(group["params"]) != len(params) or not all(map(is_, group["params"], params)):
+                return False
+        return True

@@ -1,0 +1,66 @@
+"""The portable backend on tensors."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._algorithms.base import Algorithm, Values
+from .._backends.portable import Portable
+from .._core.protocols import LaterSkips, Skips
+from ._tensors import has_own_memory, real
+
+
+class Outcomes:
+    """They are read when the device has got that far, or when the user asks."""
+
+    def __init__(self, names: list[str], outcomes: Tensor) -> None:
+        self.names, self.outcomes, self.copied = names, outcomes, None
+        if outcomes.device.type in ("cuda", "xpu"):
+            self.outcomes = outcomes.to("cpu", non_blocking=True)
+            self.copied = torch.accelerator.current_stream(outcomes.device).record_event()
+
+    def is_ready(self) -> bool:
+        return self.copied is None or self.copied.query()
+
+    def read(self) -> Skips:
+        if self.copied is not None:
+            self.copied.synchronize()
+        return [(name, outcome) for name, outcome in zip(self.names, self.outcomes.tolist(), strict=True) if outcome]
+
+
+class PortableTensors(Portable):
+    xp = torch
+
+    def __init__(self, algorithm: Algorithm, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(algorithm, dtype)
+        self.device, self.on_host = device, device.type == "cpu"
+        # A strip that fits a CPU's cache is too small to keep a GPU busy.
+        self.strip = 1 << 18 if self.on_host else 1 << 22
+
+    def quietly(self) -> AbstractContextManager[object]:
+        return torch.no_grad()
+
+    def plain(self, array: Values) -> Values:
+        return real(array)
+
+    def converted(self, values: Values, dtype: Any = None) -> Values:
+        dtype = dtype or self.dtype
+        if isinstance(values, Tensor):
+            return values.to(self.device, dtype)
+        if isinstance(values, (int, float)):
+            return torch.full((), values, dtype=dtype, device=self.device)
+        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device, non_blocking=True)
+
+    def count_up(self, length: int) -> Values:
+        return torch.arange(length, dtype=torch.int32, device=self.device)
+
+    def put(self, target: Values, values: Values) -> None:
+        target.copy_(values)
+
+    def report(self, outcomes: Values) -> Skips | LaterSkips:
+        if outcomes.is_meta or not has_own_memory(outcomes):  # there are no values
+            return []
+        later = Outcomes([slot.name for slot in self.slots], outcomes)
+        return later.read() if self.on_host else later
