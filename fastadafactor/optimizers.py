@@ -13,7 +13,7 @@ from ._algorithms.base import Algorithm, Constructor
 from ._arrays import Arrays, checked_parameter, fitted_state, state_parts
 from ._checks import Array
 from ._core import step as core
-from ._core.protocols import State
+from ._core.protocols import Entry, State
 from ._core.tally import Reporting, Tally
 from ._native.batch import Slot
 
@@ -104,7 +104,7 @@ class Optimizer(Constructor, Reporting):
         params, algorithm, tally = self._params, self._algorithm, self._tally
         if len(ordered) != len(params):
             raise ValueError(f"'grads' must have {len(params)} entries, one for each parameter, but has {len(ordered)}")
-        entries = list(zip(params, ordered, self._states, repeat(algorithm), self._slots))
+        entries: list[Entry] = list(zip(params, ordered, self._states, repeat(algorithm), self._slots))
         core.step(entries, ARRAYS, tally, algorithm.clips)
 
     def state_dict(self) -> dict[str, Array]:

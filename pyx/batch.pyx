@@ -314,7 +314,8 @@ cdef class Batch:
         job.sharded, job.whole_size = True, math.prod(shape)
         if job.factored:
             job.whole_rows, job.whole_columns = shape[slot.axes[0]], shape[slot.axes[1]]
-        job.row_sums, job.column_sums, job.slice_sums = floats_of(row_sums), floats_of(column_sums), floats_of(slice_sums)
+        job.row_sums, job.column_sums = floats_of(row_sums), floats_of(column_sums)
+        job.slice_sums = floats_of(slice_sums)
         return 0
 
     def suspects(self):

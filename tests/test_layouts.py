@@ -75,7 +75,7 @@ def test_a_stack_of_128_kib_is_enough():
         from concurrent.futures import ThreadPoolExecutor
         from tests.operations import OPERATIONS
         def run_all():
-            for operation in [each for name, each in OPERATIONS.items() if "ada_factor" not in name]:
+            for operation in OPERATIONS.values():
                 for shape in (5, 9), (2, 3, 4, 64), (9, 8200):
                     given = operation.arguments(shape, np.float32)
                     read = {name: x for name, x in given.items() if np.ndim(x) > 1 and name not in operation.written}

@@ -39,7 +39,7 @@ class Job:
             if part.role in ("step", "rms"):
                 continue
             array = plain(self.given_state[key])
-            if part.role in FACTORED_ROLES:
+            if part.lost_axis is not None:
                 lacks_axis = array.ndim < weights.ndim
                 self.statistics[part.role] = array[(slice(None),) * part.lost_axis + (None,)] if lacks_axis else array
             else:

@@ -12,7 +12,7 @@ from .._native.batch import Batch, Slot
 
 # For each of the kernel's operands, the primitive's name for it and what the caller passed.
 Arguments = dict[str, tuple[str, Any]]
-PRIMITIVE_OPTIONS = SHARED_DEFAULTS | {"rounding": "nearest"}
+PRIMITIVE_OPTIONS: dict[str, Any] = SHARED_DEFAULTS | {"rounding": "nearest"}
 
 
 def single_step(operation: str, algorithm: Algorithm, arguments: Arguments, steps_taken: int = 0) -> Array:

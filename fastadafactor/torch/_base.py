@@ -49,7 +49,8 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
                 raise ValueError(f"'{name}' must be False: the step runs outside autograd and CUDA graphs")
         fixed = {name: options.pop(name, default) for name, default in PLACEMENT_DEFAULTS.items()}
         self._set_up(fixed | {"state_dtype": options.pop("state_dtype", None)}, Tally())
-        # torch.distributed.checkpoint wants a saved value for each key of a group, and other libraries have none of ours.
+        # torch.distributed.checkpoint needs a saved value for each key of a group, and other libraries save none of
+        # ours. So those are left out while they have their defaults.
         ours = SHARED_DEFAULTS | kind.additions
         options = {
             name: value
@@ -140,7 +141,7 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
         stepper, backward = self._stepper, self._backward
         stepper.survey()
         if _hooks.owners:
-            _hooks.check_not_taken(stepper.roster, backward and backward.hooks)
+            _hooks.check_not_taken(stepper.roster, backward.hooks if backward else None)
         if backward is None:
             stepper.step_all()
         elif vars(self).pop("found_inf", None) is not None:

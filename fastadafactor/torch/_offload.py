@@ -129,7 +129,7 @@ class Job(NamedTuple):
 
 class Piece(NamedTuple):
     number: int  # of its job
-    index: Index
+    strip: Index
     slot: Slot
     is_last: bool
     weights: int  # positions in the load
@@ -264,9 +264,9 @@ class Offload:
     def entries(self, load: Load, pieces: list[Piece]) -> Iterator[Entry]:
         for piece in pieces:
             job = self.jobs[piece.number]
-            grad = cut(job.grad, piece.index) if piece.grad is None else load.twins[piece.grad]
+            grad = cut(job.grad, piece.strip) if piece.grad is None else load.twins[piece.grad]
             state = {
-                key: int(job.state[key]) if key == "step" else cut(real(job.state[key]), piece.index)
+                key: int(job.state[key]) if key == "step" else cut(real(job.state[key]), piece.strip)
                 for key in job.parts
             }
             yield load.twins[piece.weights], grad, state, job.algorithm, piece.slot

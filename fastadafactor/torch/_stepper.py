@@ -142,7 +142,8 @@ class Stepper:
                 )
                 for param, grad, state, algorithm, slot in entries
             ]
-        front = Tensors(entries, self.optimizer.state, self.homes, self.host and (Offload, self.host, peers), on_commit)
+        offload = (Offload, self.host, peers) if self.host else None
+        front = Tensors(entries, self.optimizer.state, self.homes, offload, on_commit)
         if peers and any(member.is_beside_device for member in peers.members):
             front.share_of_cores = share_of_cores()
         core.step(entries, front, self.tally, self.clips, peers)

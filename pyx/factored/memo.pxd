@@ -31,8 +31,8 @@ cdef inline double decay_at(const Job* job, double rate) noexcept nogil:
 cdef inline bint can_correct(const Job* job) noexcept nogil:
     # Rounding to the nearest 16-bit value twice would lose the correction.
     cdef bint unbiased = job.settings.stochastic or job.operands[<int>WEIGHTS].dtype == F32
-    cdef bint exact_state = job.factored or not job.settings.stochastic_state
-    return job.settings.needs_weight_norm and job.memo and unbiased and exact_state and not job.operands[<int>EXP_AVG].data
+    cdef bint exact_state = (job.factored or not job.settings.stochastic_state) and not job.operands[<int>EXP_AVG].data
+    return job.settings.needs_weight_norm and job.memo and unbiased and exact_state
 
 
 cdef inline double probe(const Job* job) noexcept nogil:

@@ -40,7 +40,8 @@ cdef inline void update_vector(
     if not updater.writes:
         return
     cdef vec grad = load(updater.grad.data, updater.grad.dtype, index, count)
-    cdef vec direction = grad * vmin(row_factor * load(updater.column_factors, F32, j, count), splat(updater.max_factor))
+    cdef vec factor = row_factor * load(updater.column_factors, F32, j, count)
+    cdef vec direction = grad * vmin(factor, splat(updater.max_factor))
     if updater.momentum.data:
         direction = moving_average(
             load(updater.momentum.data, updater.momentum.dtype, index, count), direction * rate,

@@ -29,7 +29,7 @@ cdef struct Frame:
 
 
 cdef struct Training:
-    # What an optimizer class adds to a rule: clipping, stochastic rounding, and a pass that measures and writes nothing.
+    # What an optimizer class adds to a rule: clipping, stochastic rounding, and a pass that only measures.
     vec gradient, grad_scale
     uvec noise
     int state_dtype

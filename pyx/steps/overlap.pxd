@@ -46,7 +46,7 @@ cdef inline bint may_repeat(const Operand* operand) noexcept:
     return False
 
 
-cdef inline tuple report(const Job* jobs, Place found):
+cdef inline tuple report(const Job* jobs, const Place* found):
     cdef const Operand* operand = &jobs[found.job].operands[found.operand]
     cdef int itemsize = item_size(operand.dtype)
     axes = [(operand.axes.size[axis], operand.axes.stride[axis]) for axis in range(axis_count(operand))]
@@ -69,7 +69,7 @@ cdef inline list meeting_extents(const Job* jobs, Py_ssize_t job_count):
             if jobs[job].operands[index].size:
                 places[count] = place_of(jobs, job, index)
                 if index != GRADIENT and may_repeat(&jobs[job].operands[index]):
-                    groups.append([report(jobs, places[count])])
+                    groups.append([report(jobs, &places[count])])
                 count += 1
     qsort(places, count, sizeof(Place), by_address)
     while first < count:
@@ -79,6 +79,6 @@ cdef inline list meeting_extents(const Job* jobs, Py_ssize_t job_count):
             written |= places[end].operand != GRADIENT
             end += 1
         if written and end - first > 1:
-            groups.append([report(jobs, places[job]) for job in range(first, end)])
+            groups.append([report(jobs, &places[job]) for job in range(first, end)])
         first = end
     return groups
