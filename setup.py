@@ -15,7 +15,7 @@ PACKAGE = "fastadafactor._native"
 GENERATED = Path("build/generated")
 SHARED_UTILITY = "_cyutility"
 # These do no arithmetic on elements. Every other .pyx file is a kernel.
-WITHOUT_OPENMP = {"batch", "cpu", "recycling", "constants", SHARED_UTILITY}  # loaded at import
+WITHOUT_OPENMP = {"batch", "cpu", "huge_pages", "replay", "constants", SHARED_UTILITY}  # loaded at import
 BUILT_ONCE = {*WITHOUT_OPENMP, "pool"}
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

@@ -28,7 +28,7 @@ def ndarray(name: str, value: object) -> Array:
     """`value` itself, if it is an array whose every element counts."""
     if not isinstance(value, np.ndarray) or hasattr(value, "mask"):
         raise TypeError(f"'{name}' must be a NumPy array without a mask, but got {type(value).__name__}")
-    return np.asanyarray(value)  # within fa.fuse, `value` may be a stand-in
+    return value
 
 
 def readable(name: str, value: object) -> Array:

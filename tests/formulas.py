@@ -49,6 +49,17 @@ def gelu(x):
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
+def with_a_rule(function):
+    """Only a function to which a rule applies runs as a graph, so this adds a 16-bit sum that the caller never sees."""
+    halves = np.ones(3, np.float16)
+
+    def outer(*args, **kwargs):
+        halves.sum()
+        return function(*args, **kwargs)
+
+    return outer
+
+
 def assert_alike(got, expected):
     assert type(got) is type(expected)
     if isinstance(expected, dict):

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import gc
+import math
+import mmap
 import pickle
 import sys
 import threading
@@ -11,29 +13,38 @@ import weakref
 from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from types import SimpleNamespace
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastadafactor as fa
-from fastadafactor import _native
 
-from .formulas import adam, adam_in_place, assert_alike, check, gelu, lamb, layer, layer_norm, rules_in, state
-from .support import normal, unaligned
+from .formulas import (
+    adam,
+    adam_in_place,
+    assert_alike,
+    check,
+    gelu,
+    lamb,
+    layer,
+    layer_norm,
+    rules_in,
+    state,
+    with_a_rule,
+)
+from .support import bfloat16, normal, unaligned
 
-SIZES = [(4, 4), (300, 300)]  # on both sides of every threshold for copying and reuse
+SIZES = [(4, 4), (300, 300)]  # on one thread and on several
 Pair = namedtuple("Pair", "first second")
 GLOBALS = {}
 
 
 def program(body, parameters="x, y", **names):
-    space = {"np": np, "fa": fa, "copy": copy, "pickle": pickle, "deque": deque, "Pair": Pair, **names}
-    # Without a call in it, a function is not traced.
-    exec(f"def function({parameters}):\n abs(0)\n " + body.replace("; ", "\n "), space)
-    return space["function"]
+    space = {"np": np, "math": math, "fa": fa, "copy": copy, "pickle": pickle, "deque": deque, "Pair": Pair, **names}
+    exec(f"def function({parameters}):\n " + body.replace("; ", "\n "), space)
+    return with_a_rule(space["function"])
 
 
 def two(shape=(4, 4)):
@@ -112,6 +123,208 @@ BODIES = [
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
 def test_programs(body, shape):
     check(program(body), lambda: two(shape))
+
+
+FORMULAS = [
+    "a = x * 2; b = x * 2; b += 1; x[...] = b; y[:] = x; x -= a; return a, b, x, y",
+    "np.multiply(x, y, out=y); x **= 2; x @= y; return -x",
+    "a = x + y; b = x + y; return a.T, b.reshape(-1), a[1:, ::2], x[0], np.expand_dims(y, 0), y[0, 0], x.T @ y",
+    "return np.where(x > 0, x, y), np.clip(x, 0, None), np.linalg.norm(x), np.zeros_like(y), x.max(0), y.var(ddof=1)",
+    "return x.astype('f2'), np.asarray(x), np.float64(y), x.astype(y.dtype, copy=False), x.ndim, x.size, len(x)",
+    "for i, a in enumerate([x, y]): a *= i + 2; return [a * k for a, k in zip((x, y), range(2))], {'x': x, 1: None}",
+    "k = max(x.shape) / 3; return (lambda a, *, b=2: a * k + b)(x) * math.sqrt(k), +y, [*x.shape], f'{len(x):3}'",
+    "assert x.shape == y.shape, f'{x.shape}'; z = None; return x if z is None else z, y is not None",
+]
+
+
+@pytest.mark.parametrize("body", FORMULAS)
+def test_what_is_documented_as_a_formula_is_traced(body):
+    assert check(program(body), two) == "RaiseReductionPrecision"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x is y",
+        "x is (y if len(x) else None)",
+        "id(x) == id(y)",
+        "type(x).__name__",
+        "x.__class__",
+        "'{0.__class__}'.format(x)",
+        "'%s' % x",
+        "f'{k}'",
+        "k in (1, k)",
+        "(k,) == (math.nan,)",
+        "x.base",
+        "x.flags.c_contiguous",
+        "isinstance(k, float)",
+        "(lambda: 0).__globals__['np']",
+        "[a.gi_frame for a in [(x for _ in 'a')]][0].f_locals['x']",
+        "x.sum.__name__",
+    ],
+)
+def test_code_that_could_tell_a_stand_in_runs_as_it_is(line):
+    x = normal(4)
+    assert check(program(f"return {line}", "x, y, k"), lambda: (x, x), k=math.nan) == "none"
+
+
+def test_a_16_bit_maximum_less_its_mean():
+    result = fa.fuse(lambda x: x.max() - x.mean())(np.array([1, 2, 3], bfloat16))
+    assert (type(result), result) == (bfloat16, 1)
+
+
+def test_a_call_of_layer_norm_leaves_its_input_alone():
+    x, gamma, beta = layer()
+    result = fa.fuse(lambda x: fa.ops.layer_norm(x, gamma, beta, epsilon=1e-5))(x)
+    assert_alike((result, x), (layer_norm(*layer()), layer()[0]))
+
+
+@pytest.mark.parametrize("path", ["self.helper", "module.helper"])
+def test_state_keyed_by_id_stays_with_its_parameter(path):
+    class Optimizer:
+        def helper(self, p):
+            return momenta.setdefault(id(p), np.zeros_like(p))
+
+    momenta, module = {}, ModuleType("module")
+    module.helper = Optimizer().helper
+    step = fa.fuse(program(f"m = {path}(p); m *= 0.5; m += g; p -= m", "self, p, g", module=module))
+    params = [np.zeros(3, np.float32) for _ in range(3)]
+    for _ in range(2):
+        for gradient, p in enumerate(params):
+            step(Optimizer(), p, np.full_like(p, gradient))
+    assert [p[0] for p in params] == [0, -2.5, -5]
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("return p + np.ones(7)", ValueError),
+        ("return p / 0", RuntimeWarning),
+        ("p / 0", RuntimeWarning),
+        ("return p * (1 / k)", ZeroDivisionError),
+        ("return p.astype(int) ** (k - 1)", ValueError),
+        ("raise KeyError", KeyError),
+    ],
+)
+def test_an_update_before_a_step_that_raises_lands_once(line, error):
+    fused, p = fa.fuse(program(f"p[...] = p - 0.5; {line}", "p, k")), np.full(3, 4, np.float32)
+    for expected in (3.5, 3):
+        with pytest.raises(error) as caught:
+            fused(p, 0)
+        assert p.tolist() == [expected] * 3 and caught.value.__context__ is None
+
+
+def test_many_borrowed_arguments_take_linear_work():
+    def step(*arrays):
+        for start in range(0, len(arrays), 4):
+            adam_in_place(*arrays[start : start + 4])
+
+    def borrowed(count):  # as from `tensor.numpy()`, each has a base that is no array
+        return [np.frombuffer(bytearray(array), np.float32) for _ in range(count // 4) for array in state(3)]
+
+    def work(count):
+        fused, ours, theirs = fa.fuse(step), borrowed(count), borrowed(count)
+        calls = [calls_made(partial(fused, *ours)) for _ in range(2)]
+        step(*theirs), step(*theirs)
+        assert_alike(ours[-8:], theirs[-8:])
+        return np.array(calls)
+
+    assert rules_in(fa.fuse(step).explain(*borrowed(8))) == "AdamApplyOne"
+    assert (work(1600) < 11 * work(160)).all()
+
+
+def test_a_file_that_is_mapped_twice(tmp_path):
+    (tmp_path / "ones").write_bytes(np.ones(4, np.float32))
+    with open(tmp_path / "ones", "r+b") as file:
+        x, y = (np.frombuffer(mmap.mmap(file.fileno(), 0), np.float32) for _ in range(2))
+    assert fa.fuse(program("x += 1; return y * 2"))(x, y).tolist() == [4] * 4
+
+
+class Rates:
+    b1, decays = 0.9, False
+
+    def __init__(self):
+        self.lr, self.options = 0.1, {"b2": [0.99]}
+
+    def update(self, g, m, v, p):
+        if self.decays:
+            g = g + 0.1 * p
+        return adam(g, m, v, p, self.lr, self.b1, self.options["b2"][0])
+
+    fused = fa.fuse(update)
+
+
+def test_a_method_reads_its_rates_from_self_on_every_call(monkeypatch):
+    rates = Rates()
+    Rates.fused.cache_clear()
+    for step in range(1, 6):
+        rates.lr, rates.options["b2"][0] = 0.1 / step, 1 - 0.1 / step
+        monkeypatch.setattr(Rates, "b1", 1 / step)
+        assert_alike(rates.fused(*state()), rates.update(*state()))
+    assert Rates.fused.cache_info() == (4, 1, 1)
+    for name, value in [("decays", True), ("lr", np.float32(0.5)), ("lr", 1)]:
+        setattr(rates, name, value)
+        assert_alike(rates.fused(*state()), rates.update(*state()))
+        assert rules_in(rates.fused.explain(*state())) == "AdamApplyOne"
+    assert check(lambda *arrays: rates.fused(*arrays), state) == "AdamApplyOne"
+
+
+@pytest.mark.parametrize("hook", ["lr", "__getattribute__"])
+def test_an_attribute_that_runs_code_runs_it_once_a_call(hook):
+    class Counting(Rates):
+        pass
+
+    def read(self, name="lr"):
+        return next(lrs) if name == "lr" else object.__getattribute__(self, name)
+
+    rates, lrs = Counting(), iter([0.5, 0.25])
+    rates.fused(*state())
+    setattr(Counting, hook, property(read) if hook == "lr" else read)
+    for lr in (0.5, 0.25):
+        assert_alike(rates.fused(*state()), adam(*state(), lr=lr))
+
+
+def test_helpers_defaults_and_modules_may_change():
+    def helper(x, k=2.0, *, shift=0.0):
+        return x * k + shift
+
+    module = ModuleType("module")
+    module.helper, module.finish = helper, np.tanh
+    function = program("return module.finish(module.helper(x))", "x", module=module)
+    fused = fa.fuse(function)
+    changes = [(helper, "__defaults__", (3.0,)), (helper, "__kwdefaults__", {"shift": 1}), (module, "finish", np.sin)]
+    changes += [(helper, "__code__", (lambda x, k, *, shift: x - k).__code__), (module, "helper", partial(helper, k=7))]
+    for change in [(module, "unused", 0), *changes]:
+        setattr(*change)
+        assert_alike(fused(normal(4)), function(normal(4)))
+    assert rules_in(fused.explain(normal(4))) != "none"
+
+
+def test_numbers_that_steer_the_code_are_checked_on_every_call():
+    function = program(
+        "for _ in range(n + (n == 2)): x = x * 2; return x.max(n % 2) if n > 3 else x[n], n == 1", "x, n"
+    )
+    fused = fa.fuse(function)
+    for n in [*range(40), *range(40)]:
+        assert_alike(fused(two()[0], n), function(two()[0], n))
+    assert fused.cache_info().plans == 32
+    assert "32 plans" in fused.explain(two()[0], 39)
+
+
+def test_a_number_that_was_compared_is_still_checked_as_an_axis():
+    fused = fa.fuse(program("return n == 0, x.max(n)", "x, n"))
+    for n in (0, 1):
+        assert_alike(fused(two()[0], n), (n == 0, two()[0].max(n)))
+
+
+def test_a_view_of_a_formula_s_step_shares_its_memory():
+    def update(g, m, v, p):
+        m = 0.9 * m + 0.1 * g
+        view = m.T
+        return view, m, p - 0.1 * m / (np.sqrt(0.9 * v + 0.1 * g * g) + 0.1)
+
+    view, m, _ = fa.fuse(update)(*state())
+    assert view.base is m
 
 
 def aliased(kind, shape):
@@ -218,7 +431,7 @@ def test_values_that_escape_become_real_arrays():
     assert closure() is x
 
 
-def test_a_stand_in_that_cannot_be_replaced_acts_as_its_array():
+def test_a_result_kept_in_a_class_is_an_array():
     class Holder:
         pass
 
@@ -281,15 +494,19 @@ def test_errstate_applies_to_the_operations_within_it():
         fa.fuse(program("a = x / 0; with np.errstate(all='ignore'): return a + 1"))(*two())
 
 
-def test_a_value_whose_computation_failed_is_never_read():
-    with pytest.raises(RuntimeError, match="no value"):
+def test_errstate_around_the_call_applies_to_a_formula():
+    g, m, v, p = state()
+    with np.errstate(under="raise"), pytest.raises(FloatingPointError):
+        fa.fuse(adam)(np.full_like(g, 1e-30), m, v, p)
+
+
+def test_a_warning_that_is_an_error_comes_from_its_own_line():
+    with pytest.raises(RuntimeWarning, match="divide by zero"):
         fa.fuse(program("a = x / 0; try: a.max(); except RuntimeWarning: pass; return a"))(*two())
 
 
-def test_code_that_needs_a_real_array_says_so():
-    with pytest.raises(TypeError) as caught:
-        fa.fuse(program("return np.ndarray.sum(x)"))(*two())
-    assert "np.asarray" in caught.value.__notes__[0]
+def test_code_that_needs_a_real_array_gets_one():
+    check(program("return np.ndarray.sum(x)"), two)
 
 
 @pytest.mark.parametrize(
@@ -346,28 +563,19 @@ def test_nested_calls():
     check(outer, two)
 
 
-def test_bare_arithmetic_is_not_traced():
+def test_a_function_to_which_no_rule_applies_is_traced_once():
     fused = fa.fuse(lambda x, y: 2 * x + y)
-    assert_alike(fused(*two()), 2 * two()[0] + two()[1])
-    assert fused.cache_info().misses == 0
-
-
-def test_freed_results_are_reused_until_the_cache_is_cleared():
-    fused, x = fa.fuse(gelu), normal(100_000)
+    for _ in range(3):
+        assert_alike(fused(*two()), 2 * two()[0] + two()[1])
+    assert fused.cache_info() == (2, 1, 1)
     fused.cache_clear()
-    kept, address = fused(x), fused(x + 1).ctypes.data
-    again = fused(x)
-    assert again.ctypes.data == address != kept.ctypes.data
-    assert_alike(kept, gelu(x))
-    again.resize(200_000, refcheck=False)
-    del again
-    assert (_native.recycling.release(), _native.recycling.release()) == (800_000, 0)
+    assert fused.cache_info() == (0, 0, 0)
 
 
 def test_generators_run_as_they_are():
     fused = fa.fuse(program("yield x + y"))
     assert_alike(list(fused(*two())), [sum(two())])
-    assert "generator" in fused.explain(*two())
+    assert "runs as it is" in fused.explain(*two())
 
 
 def test_threads_may_share_a_function_or_its_values():
@@ -390,9 +598,11 @@ def test_explain_leaves_its_arguments_alone_and_gives_reasons():
     arrays = state()
     assert "AdamApplyOne(" in fa.fuse(adam_in_place).explain(*arrays)
     assert_alike(arrays, state())
-    assert "cumsum ran on NumPy" in fa.fuse(program("return np.cumsum(x + y)")).explain(*two())
+    assert "it calls `np.cumsum`" in fa.fuse(program("return np.cumsum(x + y)")).explain(*two())
     assert "`type`" in fa.fuse(program("return type(x)")).explain(*two())
-    assert "list" in fa.fuse(program("return x[0] * 2")).explain([normal(3)], None)
+    assert "`x`, of type MaskedArray" in fa.fuse(program("return x * 2")).explain(np.ma.ones(3), None)
+    assert "STORE_ATTR(t)" in fa.fuse(program("x.t += 1")).explain(SimpleNamespace(t=0), None)
+    assert "overlap" in fa.fuse(adam_in_place).explain(*arrays[:3], arrays[1])
 
 
 def test_the_passes_on_their_own():
@@ -400,10 +610,10 @@ def test_the_passes_on_their_own():
     rewritten = fa.graph.raise_reduction_precision(fa.graph.fuse_patterns(graph))
     assert [node.op.name for node in rewritten.nodes if node.operands] == ["Gelu", "result", "reduce_sum"]
     np.testing.assert_allclose(fa.graph.execute(rewritten), fa.graph.execute(graph), atol=0.01)
-    in_place = fa.graph.trace(program("x += y; return y * 2"), *two())
+    in_place = fa.graph.trace(lambda x, y: (np.add(x, y, out=x), y * 2)[1], *two())
     for _ in range(2):
         assert_alike(fa.graph.execute(in_place), [two()[1] * 2, sum(two())])
-    with pytest.raises(ValueError, match="not one graph: gt ran on NumPy"):
+    with pytest.raises(ValueError, match="not one graph, since it branches"):
         fa.graph.trace(lambda x: x if x.sum() > 0 else -x, normal(3))
 
 
@@ -413,16 +623,24 @@ def chain(x, length):
     return x
 
 
-def test_a_long_chain_takes_linear_work():
-    def calls_made(length):
-        events, fused = [], fa.fuse(lambda x: gelu(chain(x, length)))
-        sys.setprofile(lambda *_: events.append(None))
-        result = fused(np.ones(3, np.float32))
+def calls_made(function):
+    events = []
+    sys.setprofile(lambda *_: events.append(None))
+    try:
+        function()
+    finally:
         sys.setprofile(None)
-        assert_alike(result, gelu(chain(np.ones(3, np.float32), length)))
-        return len(events)
+    return len(events)
 
-    assert calls_made(10_000) < 11 * calls_made(1000)
+
+def test_a_long_chain_takes_linear_work():
+    def work(length):
+        fused, x = fa.fuse(lambda x: gelu(chain(x, length))), np.ones(3, np.float32)
+        calls = calls_made(partial(fused, x))
+        assert_alike(fused(x), gelu(chain(x, length)))
+        return calls
+
+    assert work(3000) < 11 * work(300)
 
 
 @pytest.mark.parametrize(
@@ -435,58 +653,3 @@ def test_memory_does_not_grow_with_the_chain(body):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < max(2.2 * x.nbytes, 2e7)
-
-
-NAMES = st.sampled_from("abcde")
-OPERANDS = st.one_of(NAMES, NAMES, st.sampled_from(["0.5", "2", "np.float32(3)", "captured", "captured[0]"]))
-STATEMENTS = st.one_of(
-    st.builds("{} = {} {} {}".format, NAMES, NAMES, st.sampled_from("+-*"), OPERANDS),
-    st.builds("{} = {} {} {}".format, NAMES, OPERANDS, st.sampled_from("+-*"), NAMES),
-    st.builds("{} {}= {}".format, NAMES, st.sampled_from("+-*"), OPERANDS),
-    st.builds("{}[{}] = {}".format, NAMES, st.sampled_from(["...", ":", "::-1"]), OPERANDS),
-    st.builds("np.subtract({}, {}, out={})".format, NAMES, OPERANDS, NAMES),
-    st.builds("{0} = np.tanh({1}) if {2}.sum() > 0 else {1}".format, NAMES, NAMES, NAMES),
-    st.builds(
-        "{} = {}".format,
-        NAMES,
-        st.builds(
-            str.format,
-            st.sampled_from(
-                ["{}", "{}.T", "{}[::-1]", "np.asarray({})", "{}.astype(float)", "{0} - {0}.mean(0)", "-{}"]
-            ),
-            NAMES,
-        ),
-    ),
-    st.just("captured[...] += 1"),
-)
-
-
-@settings(max_examples=300)
-@given(st.lists(STATEMENTS, min_size=4, max_size=14), st.sampled_from([3, 3, 270]), st.lists(NAMES, max_size=3))
-def test_random_programs(statements, side, returned):
-    def arguments():
-        return [normal((side, side), seed=seed) for seed in range(3)]
-
-    start = "captured = np.ones(a.shape, 'f4'); d = a * b; e = a * b"
-    body = f"{start}; {'; '.join(statements)}; return [{', '.join(returned)}]"
-    with np.errstate(all="ignore"):
-        check(program(body, "a, b, c"), arguments)
-
-
-CALLS = st.one_of(
-    st.builds("{} = gelu({})".format, NAMES, NAMES),
-    st.builds("{} = layer_norm({}, {}, {}, 0.1)".format, NAMES, NAMES, NAMES, NAMES),
-    st.builds("{}, {}, {} = adam({}, {}, abs({}), {}, eps=0.1)".format, *[NAMES] * 7),
-    st.builds("{}, {}, _, {} = lamb({}, {}, abs({}), {}, t=300, eps=0.5)".format, *[NAMES] * 7),
-    st.builds("adam_in_place({}, {}, abs({}), {}, eps=0.1)".format, *[NAMES] * 4),
-    st.builds("{} {}= {}".format, NAMES, st.sampled_from("+-"), NAMES),
-)
-
-
-@settings(max_examples=150)
-@given(st.lists(CALLS, min_size=1, max_size=5), st.lists(NAMES, max_size=3))
-def test_random_compositions_of_the_rules(calls, returned):
-    formulas = {function.__name__: function for function in (gelu, layer_norm, adam, lamb, adam_in_place)}
-    function = program(f"e = a * b; {'; '.join(calls)}; return [{', '.join(returned)}]", "a, b, c, d", **formulas)
-    with np.errstate(all="ignore"):
-        check(function, state)

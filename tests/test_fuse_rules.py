@@ -10,7 +10,7 @@ import pytest
 import fastadafactor as fa
 
 from .formulas import adam, adam_in_place, assert_alike, check, gelu, lamb, layer, layer_norm, state
-from .support import assert_same_bits, bfloat16, normal
+from .support import assert_same_bits, assert_same_for_any_thread_count, bfloat16, normal
 
 LAMB, RAISED = "LambNextMVWithDecay", "RaiseReductionPrecision"
 C = math.sqrt(2 / math.pi)
@@ -142,9 +142,34 @@ def test_each_rule_on_each_instruction_set(isa, shape):
 
 def test_the_kernel_is_what_runs(monkeypatch):
     calls = []
-    kernel = fa.ops.adam_apply_one
-    monkeypatch.setattr(fa.ops, "adam_apply_one", lambda *args: calls.append(kernel(*args)) or calls[-1])
+    kernel = fa._native.checked_rules.adam
+    monkeypatch.setattr(fa._native.checked_rules, "adam", lambda *args: calls.append(kernel(*args)) or calls[-1])
     assert fa.fuse(adam)(*state())[0] is calls[0][2]
+
+
+@pytest.mark.parametrize("function", [adam, lamb])
+def test_large_results_are_ordinary_arrays(function):
+    arguments = state(1_100_003)
+    assert_same_for_any_thread_count(lambda: fa.fuse(function)(*arguments))
+    result = fa.fuse(function)(*arguments)
+    assert_alike(result, expected := function(*arguments))
+    result[1].resize(2_000_000, refcheck=False)  # only an array that owns its memory can grow
+    assert_alike(result[1][:1_100_003], expected[1])
+
+
+@pytest.mark.parametrize("position", [0, 1023, 1024, 70_000, -1])
+@pytest.mark.parametrize("function", [adam, lamb])
+def test_an_overflow_is_seen_wherever_it_lies(isa, function, position):
+    g, m, v, p = state(140_001)
+    g[position] = 1e30
+    with pytest.raises(RuntimeWarning, match="overflow"):
+        fa.fuse(function)(g, m, v, p)
+
+
+@pytest.mark.parametrize(("function", "rule"), [(adam, "AdamApplyOne"), (adam_in_place, "AdamApplyOne"), (lamb, LAMB)])
+@pytest.mark.parametrize("key", [np.s_[:, :64], np.s_[::-1, ::2]])
+def test_strided_operands(function, rule, key):
+    assert check(function, lambda: [array[key] for array in state((2, 128))]) == rule
 
 
 MEAN, VAR = "x.mean(-1, keepdims=True)", "x.var(-1, keepdims=True)"

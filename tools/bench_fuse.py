@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import fastadafactor as fa
 
+from .harness import checked
 from .tables import Table, main
 
 Call = Callable[[], object] | None
@@ -44,9 +46,8 @@ def gelu(xp: Any, x: Any) -> Any:
     return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-def sgd(xp: Any, g: Any, m: Any, v: Any, p: Any) -> Any:
-    m = B1 * m + g
-    return p - LR * m, m
+def column_sums(xp: Any, x: Any) -> Any:
+    return x.sum(0)
 
 
 def rms_prop(xp: Any, g: Any, m: Any, v: Any, p: Any) -> Any:
@@ -54,51 +55,84 @@ def rms_prop(xp: Any, g: Any, m: Any, v: Any, p: Any) -> Any:
     return p - LR * g / (xp.sqrt(v) + EPS), v
 
 
-def softplus(xp: Any, x: Any) -> Any:
-    return xp.log1p(xp.exp(x))
+def clipped(xp: Any, x: Any) -> Any:
+    return x / 2 if x.max() > 1 else x
 
 
-def chain(xp: Any, x: Any) -> Any:
-    for _ in range(50):
-        x = 0.5 * x + 1
-    return x
+class Optimizer:
+    def __init__(self) -> None:
+        self.b1, self.b2, self.lr, self.eps = B1, B2, LR, EPS
+
+    def update(self, xp: Any, g: Any, m: Any, v: Any, p: Any) -> Any:
+        m = self.b1 * m + (1 - self.b1) * g
+        v = self.b2 * v + (1 - self.b2) * g * g
+        return p - self.lr * m / (xp.sqrt(v) + self.eps), m, v
 
 
-# Each function, and the number of NumPy operations in it.
-FUNCTIONS = {
-    "Adam": (adam, 12),
-    "Adam, in place": (adam_in_place, 12),
-    "LAMB": (lamb, 18),
-    "LayerNorm": (layer_norm, 8),
-    "GELU": (gelu, 9),
-    "SGD, no rule": (sgd, 4),
-    "RMSProp, no rule": (rms_prop, 9),
-    "Softplus, no rule": (softplus, 2),
-    "Chain, no rule": (chain, 100),
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Adam": adam,
+    "Adam, as a method": Optimizer().update,
+    "Adam, in place": adam_in_place,
+    "LAMB": lamb,
+    "LayerNorm": layer_norm,
+    "GELU": gelu,
+    "RMSProp, no rule": rms_prop,
+    "A branch, no formula": clipped,
 }
+SUMS = {"Column sums": column_sums}
+TOLERANCES = {"float32": 1e-6, "float16": 2e-3, "bfloat16": 1e-2}
 
 
-def arrays(name: str, shape: list[int]) -> list[Any]:
+def arrays(name: str, shape: list[int], dtype: str = "float32") -> list[Any]:
     g, m, v, p = (np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in range(4))
     if name == "LayerNorm":
-        return [g, m[0].copy(), p[0].copy()]
-    return [g] if name in ("GELU", "Softplus, no rule", "Chain, no rule") else [g, m, v * v, p]
+        made = [g, m[0], p[0]]
+    else:
+        made = [g] if name in ("GELU", "A branch, no formula", *SUMS) else [g, m, v * v + 0.01, p]
+    return [array.astype(getattr(ml_dtypes, dtype, dtype)) for array in made]
 
 
-def ours(name: str, shape: list[int]) -> Call:
-    return partial(fa.fuse(FUNCTIONS[name][0]), np, *arrays(name, shape))
+def outcome(arguments: list[Any], result: Any) -> list[Any]:
+    """A call's results, or the arguments that it updated."""
+    return arguments if result is None else list(result) if isinstance(result, tuple) else [result]
 
 
-def plain(name: str, shape: list[int]) -> Call:
-    return partial(FUNCTIONS[name][0], np, *arrays(name, shape))
+def ours(name: str, shape: list[int], dtype: str = "float32") -> Call:
+    function = (FUNCTIONS | SUMS)[name]
+    fused, given, theirs = fa.fuse(function), arrays(name, shape, dtype), arrays(name, shape, dtype)
+    if name in SUMS:  # NumPy's 16-bit sum is the less exact
+        theirs = [array.astype(float) for array in theirs]
+    expected = outcome(theirs, function(np, *theirs))
+    return checked(partial(fused, np, *given), expected, partial(outcome, given), TOLERANCES[dtype])
+
+
+def plain(name: str, shape: list[int], dtype: str = "float32") -> Call:
+    return partial((FUNCTIONS | SUMS)[name], np, *arrays(name, shape, dtype))
+
+
+def kernel(name: str, shape: list[int]) -> Call:
+    """The function of `fa.ops` that does the same work, or where there is none the plain function."""
+    given, betas = arrays(name, shape), (B1, 1 - B1, B2, 1 - B2)
+    if name.startswith("Adam"):
+        g, m, v, p = given
+        function = fa.ops.adam_apply_one_assign if name.endswith("in place") else fa.ops.adam_apply_one
+        return partial(function, g, v, m, p, LR, *betas, EPS)
+    if name == "LAMB":
+        g, m, v, p = given
+        return partial(
+            fa.ops.lamb_next_mv_with_decay, g * g, v, 1 - B2**STEP, g, m, 1 - B1**STEP, p, *betas, DECAY, EPS
+        )
+    if name == "LayerNorm":
+        return partial(fa.ops.layer_norm, *given, epsilon=EPS)
+    return partial(fa.ops.gelu, *given) if name == "GELU" else plain(name, shape)
 
 
 def with_jax(name: str, shape: list[int]) -> Call:
     import jax
 
-    if name == "Adam, in place":
+    if name in ("Adam, in place", "A branch, no formula"):
         return None
-    compiled = partial(jax.jit(partial(FUNCTIONS[name][0], jax.numpy)), *map(jax.numpy.asarray, arrays(name, shape)))
+    compiled = partial(jax.jit(partial(FUNCTIONS[name], jax.numpy)), *map(jax.numpy.asarray, arrays(name, shape)))
     return lambda: jax.block_until_ready(compiled())
 
 
@@ -125,21 +159,29 @@ def with_numexpr(name: str, shape: list[int]) -> Call:
     return step
 
 
-def added_per_operation(name: str, times: dict[str, float]) -> str:
-    return f"{(times['fa.fuse'] - times['NumPy']) / FUNCTIONS[name][1] * 1e6:.1f} µs"
+def overhead(name: str, times: dict[str, float]) -> str:
+    return f"{(times['fa.fuse'] - times['Kernel']) * 1e6:.1f} µs"
+
+
+def label(name: str, shape: list[int], dtype: str = "") -> str:
+    return f"{name}, {'x'.join(map(str, shape))} {dtype}" if dtype else name
 
 
 CONTENDERS = {"fa.fuse": ours, "NumPy": plain}
+RATIO = {"Against NumPy": ["NumPy"]}
+OTHER_INPUTS = [("Adam", (size,), "float32") for size in (7, 5_000, 10_000, 20_000, 70_000, 140_001, 1_100_003)]
+OTHER_INPUTS += [(name, (337, 211), "float32") for name in ("Adam, in place", "LAMB", "LayerNorm", "GELU")]
+OTHER_INPUTS += [(name, (337, 211), "float16") for name in ("Adam", "LayerNorm", "GELU", *SUMS)]
+OTHER_INPUTS += [(name, shape, "bfloat16") for name in ("GELU", *SUMS) for shape in ((5, 7), (337, 211))]
 TABLES = {
     "large": Table(
-        CONTENDERS | {"numexpr": with_numexpr, "jax.jit": with_jax},
-        {"Against NumPy": ["NumPy"]},
-        [(name, (4096, 1024)) for name in FUNCTIONS],
+        CONTENDERS | {"numexpr": with_numexpr, "jax.jit": with_jax}, RATIO, [(name, (4096, 1024)) for name in FUNCTIONS]
     ),
     "small": Table(
-        CONTENDERS, {}, [(name, (4, 16)) for name in FUNCTIONS], columns={"Added per operation": added_per_operation}
+        CONTENDERS | {"Kernel": kernel}, {}, [(name, (4, 16)) for name in FUNCTIONS], columns={"Overhead": overhead}
     ),
+    "other": Table(CONTENDERS, RATIO, OTHER_INPUTS),
 }
 
 if __name__ == "__main__":
-    main(TABLES, lambda name, shape: name, "benchmarks/fuse.md")
+    main(TABLES, label, "benchmarks/fuse.md")

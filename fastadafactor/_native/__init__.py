@@ -19,6 +19,7 @@ if find_spec(f"{__name__}.cpu") is None:
 from . import cpu as cpu
 
 if TYPE_CHECKING:
+    from . import checked_rules as checked_rules
     from . import elementwise as elementwise
     from . import layer_norm as layer_norm
     from . import layout as layout

@@ -5,15 +5,5 @@ from .fused import Fused, fuse, trace
 from .ir import Graph, Node, Op, Type
 from .passes import fuse_patterns, raise_reduction_precision
 
-__all__ = [
-    "Fused",
-    "Graph",
-    "Node",
-    "Op",
-    "Type",
-    "execute",
-    "fuse",
-    "fuse_patterns",
-    "raise_reduction_precision",
-    "trace",
-]
+__all__ = ["Fused", "Graph", "Node", "Op", "Type"]
+__all__ += ["execute", "fuse", "fuse_patterns", "raise_reduction_precision", "trace"]

@@ -1,44 +1,37 @@
-"""The graph: typed nodes in the order in which they run. Types and ops are interned, and compare by identity."""
+"""The graph: typed nodes in the order in which they run. No node changes an array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-NUMBERS = (float, int, bool)
-# NumPy 1 picks a result's dtype by the values of scalars.
-VALUE_BASED_CASTING = np.__version__.startswith("1.")
+from .._native.replay import is_c_order
 
 
-@dataclass(frozen=True, eq=False)
-class Type:
+class Declined(Exception):
+    """Says why a function, or a formula in it, is left to NumPy."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Declined(otherwise)
+
+
+class Type(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    c_order: bool  # strides shrink from the first axis to the last, so results are C-contiguous
-    number: type | None  # for a Python number, which takes the dtype of the array beside it
-    traceable: bool
+    c_order: bool  # if so, strides shrink from the first axis to the last, and results are C-contiguous
+    kind: type  # np.ndarray, or the class of a scalar
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-@lru_cache(4096)
-def array_type(shape: tuple[int, ...], dtype: np.dtype[Any], c_order: bool) -> Type:
-    # Only floats never raise on a value. A float64 scalar is also a Python float, which no stand-in can be.
-    floating = dtype.name in ("float32", "float16", "bfloat16") or (dtype.name == "float64" and shape != ())
-    return Type(shape, dtype, c_order, None, floating and dtype.isnative and 0 not in shape)
-
-
-NUMBER_TYPES = {kind: Type((), np.dtype(kind), True, kind, False) for kind in NUMBERS}
-
-
-def type_of(array: Any) -> Type:
-    if array.flags.c_contiguous:
-        return array_type(array.shape, array.dtype, True)
-    strides = [abs(stride) for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
-    return array_type(array.shape, array.dtype, strides == sorted(strides, reverse=True))
+def type_of(value: Any) -> Type:
+    if type(value) is np.ndarray:
+        return Type(value.shape, value.dtype, is_c_order(value), np.ndarray)
+    return Type((), np.dtype(type(value)), True, type(value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +39,7 @@ class Op:
     name: str
     function: Any = None  # of the operands' values
     options: dict[str, Any] = field(default_factory=dict)
-    pure: "Op | None" = None  # for an update in place of the first operand: the op that makes a new array instead
+    is_view: bool = False  # the result may share the first operand's memory
 
 
 INPUT = Op("input")
@@ -55,20 +48,18 @@ INPUT = Op("input")
 class Node(NamedTuple):
     op: Op
     operands: tuple[int, ...]  # positions of earlier nodes
-    type: Type | None  # None for a kernel's tuple of results
+    type: Type | None  # None for what is neither an array nor a number
 
 
 @dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
-    inputs: Sequence[Any]  # the values of the input nodes, in their order: arguments, captured arrays and scalars
-    names: Sequence[str | None] = ()  # of the inputs that are arguments
+    inputs: Sequence[Any]  # the values of the input nodes, in their order: arrays and scalars
+    names: Sequence[str | None] = ()  # of the inputs
 
     def type(self, index: int) -> Type:
-        result = self.nodes[index].type
-        assert result is not None
-        return result
+        return cast(Type, self.nodes[index].type)
 
     def __str__(self) -> str:
         """One line a node. Scalar inputs appear as their current values."""
@@ -77,13 +68,12 @@ class Graph:
         inputs = iter(zip(self.inputs, self.names, strict=True))
         for op, operands, type in self.nodes:
             value, name = next(inputs) if op is INPUT else (0, None)
-            if op is INPUT and np.ndim(value) == 0:
+            if op is INPUT and type and not type.shape:
                 labels.append(f"{value:.6g}" if isinstance(value, float) else str(value))
                 continue
             labels.append(name or f"%{len(lines)}")
             arguments = [labels[index] for index in operands]
             arguments += [f"{key}={option}" for key, option in op.options.items() if option is not None]
-            arguments += ["in_place=True"] if op.pure else []
             lines.append(f"{labels[-1]}{f': {type}' if type else ''} = {op.name}({', '.join(arguments)})")
         return "\n".join([*lines, f"return {', '.join(labels[index] for index in self.outputs)}"])
 
@@ -100,9 +90,9 @@ class Rewrite:
         self.nodes.append(Node(op, tuple(operands), type))
         return len(self.nodes) - 1
 
-    def copy(self, index: int, op: Op | None = None) -> None:
+    def copy(self, index: int) -> None:
         node = self.graph.nodes[index]
-        self.moved[index] = self.add(op or node.op, [self.moved[operand] for operand in node.operands], node.type)
+        self.moved[index] = self.add(node.op, [self.moved[operand] for operand in node.operands], node.type)
 
     def finish(self) -> Graph:
         outputs = tuple(self.moved[index] for index in self.graph.outputs)

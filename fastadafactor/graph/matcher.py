@@ -19,20 +19,17 @@ class Pattern(np.lib.mixins.NDArrayOperatorsMixin):
     value: float = 0
     tolerance: float = 0
 
+    def reduced(self, name: str) -> Any:
+        return Pattern(name, (self,))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Pattern":
-        return Pattern(
-            ufunc.__name__, tuple(each if isinstance(each, Pattern) else constant(each) for each in operands)
-        )
+        patterns = (each if isinstance(each, Pattern) else constant(each) for each in operands)
+        return Pattern(ufunc.__name__, tuple(patterns))
 
 
-def arrays(names: str) -> list[Any]:
-    """Symbols for arrays. A symbol that recurs is the same node."""
-    return [Pattern("array", name=name) for name in names.split()]
-
-
-def scalars(names: str) -> list[Any]:
-    """Symbols for scalars. A symbol that recurs has equal values."""
-    return [Pattern("scalar", name=name) for name in names.split()]
+def symbols(kind: str, names: str) -> list[Any]:
+    """An "array" that recurs is the same node. A "scalar" that recurs has equal values."""
+    return [Pattern(kind, name=name) for name in names.split()]
 
 
 def constant(value: float, tolerance: float = 0) -> Any:
@@ -45,10 +42,6 @@ def either(*spellings: Pattern) -> Any:
 
 def named(name: str, pattern: Pattern) -> Any:
     return Pattern("named", (pattern,), name)
-
-
-def reduced(name: str, pattern: Pattern) -> Any:
-    return Pattern(name, (pattern,))
 
 
 @dataclass(frozen=True)
@@ -122,11 +115,3 @@ class Matcher:
 def _depth(pattern: Pattern) -> int:
     is_op = bool(pattern.operands) and pattern.kind not in ("either", "named")
     return is_op + max(map(_depth, pattern.operands), default=0)
-
-
-def required_ops(pattern: Pattern) -> frozenset[str]:
-    """The ops in every spelling of the pattern."""
-    below = [required_ops(operand) for operand in pattern.operands]
-    if pattern.kind == "either":
-        return frozenset.intersection(*below)
-    return frozenset([pattern.kind] if below and pattern.kind != "named" else []).union(*below)

@@ -1,98 +1,63 @@
-"""The NumPy operations that are traced, and the types of their results."""
+"""The NumPy operations that are traced, and the types of their results. Arguments that do not fit raise an error."""
 
 import operator
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .ir import VALUE_BASED_CASTING, Op, Type, array_type
+from .ir import Op, Type, require, type_of
 
-REDUCTIONS = ("sum", "mean", "var", "std")
+REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "prod")
+VIEWS = ("reshape", "transpose", "swapaxes", "squeeze", "expand_dims")
 
-# Another library's ufuncs may raise, or call back into Python.
-UFUNCS = {
-    ufunc: Op(ufunc.__name__, ufunc)
-    for ufunc in vars(np).values()
-    if isinstance(ufunc, np.ufunc) and ufunc.nout == 1 and (ufunc.signature is None or ufunc is np.matmul)
-}
-# The operator has shortcuts for some exponents, which np.power lacks.
-POWER_OPERATOR = Op("power", operator.pow)
+# Functions of arrays alone, with their numbers of operands. Another library's ufuncs may call back into Python.
+UFUNCS = [each for each in vars(np).values() if type(each) is np.ufunc and each.nout == 1 and not each.signature]
+FUNCTIONS: dict[Any, int] = {each: each.nin for each in UFUNCS} | {np.matmul: 2, np.where: 3, np.clip: 3}
+FUNCTIONS |= dict.fromkeys([np.linalg.norm, np.zeros_like, np.ones_like, np.copy], 1)
 
-
-def is_elementwise_ufunc(op: Op) -> bool:
-    return isinstance(op.function, np.ufunc) and op.function.signature is None
+BINARY = ("add", "sub", "mul", "truediv", "pow", "matmul", "floordiv", "mod", "and", "or", "xor")
+OTHERS = ("neg", "pos", "abs", "invert", "lt", "le", "eq", "ne", "gt", "ge")
+UFUNC_NAMES = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power"}
+OPERATORS = {name: Op(UFUNC_NAMES.get(name, name), getattr(operator, f"__{name}__")) for name in (*BINARY, *OTHERS)}
 
 
-@cache
-def in_place(op: Op) -> Op:
-    return Op(op.name, op.function, pure=op)
+def with_options(name: str, function: Callable[..., Any], rank: int, /, *args: Any, **kwargs: Any) -> Op:
+    """The op for a reduction, a cast or a view: `function(array, *args, **kwargs)`."""
+    if name in REDUCTIONS:
+        options = dict(zip(("axis", "dtype"), args, strict=False)) | kwargs
+        is_usual = len(args) <= 2 and options.get("ddof", 0) in (0, 1)
+        axis = options.get("axis")
+        axes = range(rank) if axis is None else axis if type(axis) is tuple else [axis]
+        options |= {"axis": tuple(sorted(each % rank for each in axes)), "keepdims": options.get("keepdims", False)}
+    else:
+        options = {"by": args} | kwargs
+        flat = [each for arg in args for each in (arg if type(arg) is tuple else [arg])]
+        is_usual = len(args) <= 1 if name == "astype" else {bool, str, tuple}.isdisjoint(map(type, flat))
+    require(is_usual and kwargs.keys() <= {"axis", "copy", "ddof", "dtype", "keepdims"}, f"`{name}` has other options")
+    return Op(name, lambda x: function(x, *args, **kwargs), options, is_view=name in (*VIEWS, "index"))
 
 
-@lru_cache(1024)
-def reduction(name: str, axis: tuple[int, ...], keepdims: bool, dtype: np.dtype[Any] | None) -> Op:
-    options = {"axis": axis, "keepdims": keepdims, "dtype": dtype}
-    return Op(name, operator.methodcaller(name, **options), options)
+def sample(type: Type, is_whole: bool) -> Any:
+    """An operand on which to try an op. Only a view needs the whole shape, and it leaves the memory untouched."""
+    if type.kind is not np.ndarray:
+        return type.kind(1)
+    return np.empty(type.shape, type.dtype) if is_whole else np.ones([min(n, 3) for n in type.shape], type.dtype)
 
 
-@cache
-def cast(dtype: np.dtype[Any]) -> Op:
-    return Op("astype", operator.methodcaller("astype", dtype), {"dtype": dtype})
-
-
-def parse_cast(dtype: Any = None, *more: Any, copy: Any = True, **others: Any) -> Op | None:
-    """The op for `array.astype(dtype, ...)`, or None if the arguments are unusual."""
-    return None if dtype is None or more or others or type(copy) is not bool else cast(np.dtype(dtype))
-
-
-def parse_reduction(
-    name: str, rank: int, /, axis: Any = None, dtype: Any = None, *more: Any, keepdims: Any = False, **others: Any
-) -> Op | None:
-    """The op for `array.name(axis, dtype, ...)`, or None if the arguments are unusual or wrong."""
-    if name in ("var", "std") and others == {"ddof": 0}:
-        others = {}
-    if type(axis) is int and -rank <= axis < rank and dtype is None and type(keepdims) is bool and not (more or others):
-        return reduction(name, (axis % rank,), keepdims, None)
-    axes = range(rank) if axis is None else axis if type(axis) is tuple else (axis,)
-    if more or others or type(keepdims) is not bool:
-        return None
-    if not all((type(each) is int or isinstance(each, np.integer)) and -rank <= each < rank for each in axes):
-        return None
-    distinct = tuple(sorted({int(each) % rank for each in axes}))
-    if len(distinct) < len(axes):
-        return None
-    return reduction(name, distinct, keepdims, None if dtype is None else np.dtype(dtype))
-
-
-@lru_cache(4096)
-def result_type(op: Op, *types: Type) -> Type | None:
-    """None if the result cannot be traced. That includes errors, which NumPy raises when it runs the operation."""
-    if VALUE_BASED_CASTING and _depends_on_values(types):
-        return None
-    samples = [type.number(1) if type.number else np.ones((1,) * len(type.shape), type.dtype)[()] for type in types]
-    try:
-        shape = _result_shape(op, [type.shape for type in types])
-        with np.errstate(all="ignore"):
-            dtype = np.asarray(op.function(*samples)).dtype
-    except (TypeError, ValueError):
-        return None
-    result = array_type(shape, dtype, all(type.c_order for type in types) or len(shape) < 2)
-    return result if result.traceable else None
-
-
-def _depends_on_values(types: tuple[Type, ...]) -> bool:
-    """Beside a float array, a scalar of a wider dtype counts by its value. The tracer vouches for Python's numbers."""
-    return len({type.dtype for type in types if not type.number}) > 1 and any(type.shape == () for type in types)
-
-
-def _result_shape(op: Op, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+def result_type(op: Op, types: Sequence[Type], tried: Any) -> Type:
+    """`tried` is the op's result for samples of its operands."""
+    result, shapes, c_order = type_of(tried), [each.shape for each in types], all(each.c_order for each in types)
+    if op.is_view or not result.shape:
+        return result._replace(c_order=result.c_order and (c_order or not result.shape))
     if op.name in REDUCTIONS:
         summed, keepdims = op.options["axis"], op.options["keepdims"]
-        sizes = enumerate(shapes[0])
-        return tuple(1 if axis in summed else size for axis, size in sizes if keepdims or axis not in summed)
-    if op.name == "matmul":
+        shape = tuple(1 if i in summed else n for i, n in enumerate(shapes[0]) if keepdims or i not in summed)
+    elif op.name == "matmul":
         left, right = shapes
-        if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
-            raise ValueError("only matrices that fit are traced")
-        return (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
-    return np.broadcast_shapes(*shapes)
+        require(len(left) > 1 and len(right) > 1 and left[-1] == right[-2], "`@` has other than matrices that fit")
+        shape = (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+        c_order = c_order or len(shape) == 2
+    else:
+        shape = np.broadcast_shapes(*shapes)
+    return result._replace(shape=shape, c_order=c_order or len(shape) < 2)

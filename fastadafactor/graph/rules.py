@@ -11,21 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import ops
-from .._checks import Array
-from .ir import Graph
-from .matcher import Match, Pattern, arrays, constant, either, named, reduced, scalars
+from .. import _native, ops
+from .._checks import STORAGE, Array
+from .ir import Graph, require
+from .matcher import Match, Pattern, constant, either, named, symbols
 from .operations import REDUCTIONS
 
 Kernel = Callable[..., tuple[Any, ...]]
 
 # Below this, no order of the same operations overflows float32.
 MODERATE = 1e30
-FLOAT64 = np.dtype(np.float64)
-
-
-class Declined(Exception):
-    pass
 
 
 class Rule(NamedTuple):
@@ -33,17 +28,6 @@ class Rule(NamedTuple):
     roots: tuple[Pattern, ...]
     results: str  # the names of the nodes that the kernel computes, in its order
     prepare: Callable[[Graph, Match], Kernel]
-
-
-def require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise Declined(otherwise)
-
-
-def require_moderate(*values: Array) -> None:
-    """A sum shows a NaN or an infinity anywhere, at the speed of memory."""
-    for array in values:
-        require(abs(ops.reduce_sum(array, None, False, FLOAT64)) < MODERATE, "its values are huge or not finite")
 
 
 def require_dtype(graph: Graph, match: Match, *allowed: str) -> None:
@@ -68,39 +52,15 @@ def over_sqrt(a: Any, b: Any) -> Any:
     return either(a / sqrt(b), a * rsqrt(b))
 
 
-g, g2, m, v, p, x, gamma, beta = arrays("g g2 m v p x gamma beta")
-b1, c1, b2, c2, bias1, bias2, lr, decay, eps, count = scalars("b1 c1 b2 c2 bias1 bias2 lr decay eps count")
+g, g2, m, v, p, x, gamma, beta = symbols("array", "g g2 m v p x gamma beta")
+b1, c1, b2, c2, bias1, bias2, lr, decay, eps, count = symbols("scalar", "b1 c1 b2 c2 bias1 bias2 lr decay eps count")
 new_m = named("m", b1 * m + c1 * g)
-
-
-def elementwise_float32(kernel: Kernel, graph: Graph, match: Match) -> Kernel:
-    require_dtype(graph, match, "float32")
-    shapes = {graph.type(index).shape for index in match.symbols.values()} - {()}
-    require(len(shapes) == 1, f"it broadcasts the shapes {sorted(shapes)}")
-    return kernel
-
-
-def require_divisors(*divisors: float) -> None:
-    """The kernels make 0/0 a step of 0, where NumPy gives NaN."""
-    require(min(divisors) >= 1 / MODERATE, "its epsilon or a bias correction is 0 or less")
 
 
 def lamb() -> tuple[Pattern, Pattern]:
     m_hat, v_hat = new_m / bias1, named("v", b2 * v + either(c2 * g2, c2 * g * g)) / bias2
     update = m_hat / (sqrt(v_hat) + eps) + decay * p
     return named("update", update), named("update_rsqrt", over_sqrt(m_hat, v_hat + eps) + decay * p)
-
-
-def lamb_kernel(
-    g: Array, m: Array, v: Array, p: Array, g2: Array | None = None, **k: float
-) -> tuple[Array, Array, Array, Array]:
-    require_divisors(k["eps"], k["bias1"], k["bias2"])
-    g2 = np.square(g) if g2 is None else g2
-    results = ops.lamb_next_mv_with_decay(
-        g2, v, k["bias2"], g, m, k["bias1"], p, k["b1"], k["c1"], k["b2"], k["c2"], k["decay"], k["eps"]
-    )
-    require_moderate(results[2], results[3])
-    return results
 
 
 def adam(*, decays: bool, corrects_bias: bool) -> Pattern:
@@ -111,27 +71,28 @@ def adam(*, decays: bool, corrects_bias: bool) -> Pattern:
     return named("p", p - (lr * (m_hat / denominator + decay * p) if decays else step))
 
 
-def adam_kernel(g: Array, m: Array, v: Array, p: Array, **k: float) -> tuple[Array, Array, Array]:
-    require_divisors(k["eps"])
-    if "bias1" in k:
-        require(1e-6 <= k["bias1"] <= 1 and 1e-6 <= k["bias2"] <= 1, "a bias correction is outside [1e-6, 1]")
-    root = math.sqrt(k.get("bias2", 1))
-    scale = root / k.get("bias1", 1)
-    shared = g, v, m, p, k["lr"] * scale, k["b1"], k["c1"], k["b2"], k["c2"]
-    if "decay" in k:
-        results = ops.adam_apply_one_with_decay(*shared, k["decay"] / scale, k["eps"] * root)
-    else:
-        results = ops.adam_apply_one(*shared, k["eps"] * root)
-    require_moderate(results[0], results[2])
-    return results
+def prepare_optimizer(name: str, graph: Graph, match: Match) -> Kernel:
+    require_dtype(graph, match, "float32")
+    shapes = {graph.type(index).shape for index in match.symbols.values()} - {()}
+    require(len(shapes) == 1, f"it broadcasts the shapes {sorted(shapes)}")
+
+    def kernel(**given: Any) -> Any:
+        require(given["eps"] >= 1 / MODERATE, "its epsilon is 0 or less")  # where NumPy has NaN, the kernels have 0
+        if "bias1" in given:
+            require(1e-6 <= given["bias1"] <= 1 >= given["bias2"] >= 1e-6, "a bias correction is outside [1e-6, 1]")
+        results = getattr(_native.checked_rules, name)(given, _native.cpu.thread_count())
+        require(results, "its values are huge or not finite")
+        return results
+
+    return kernel
 
 
 def layer_norm() -> Pattern:
     def mean(values: Any) -> Any:
-        return either(reduced("mean", values), reduced("sum", values) / count)
+        return either(values.reduced("mean"), values.reduced("sum") / count)
 
     centred = x - named("mean", mean(x))
-    spread = named("var", either(reduced("var", x), mean(square(centred)), reduced("var", centred))) + eps
+    spread = named("var", either(x.reduced("var"), mean(square(centred)), centred.reduced("var"))) + eps
     normalized = over_sqrt(centred, spread)
     scaled = either(normalized * gamma, over_sqrt(gamma * centred, spread), centred * over_sqrt(gamma, spread))
     return named("y", either(scaled + beta, scaled, normalized))
@@ -141,6 +102,7 @@ def prepare_layer_norm(graph: Graph, match: Match) -> Kernel:
     require_dtype(graph, match, "float32", "float16")
     shape = graph.type(match.symbols["x"]).shape
     covered = [graph.nodes[index].op for index in match.covered]
+    require(not any(op.options.get("ddof") for op in covered), "its variance has a ddof")
     reductions = {(op.options["axis"], op.options["keepdims"]) for op in covered if op.name in REDUCTIONS}
     axes = min(reductions)[0]
     axis = len(shape) - len(axes)
@@ -158,7 +120,7 @@ def prepare_layer_norm(graph: Graph, match: Match) -> Kernel:
 
     def kernel(x: Array, eps: float, count: float = width, **affine: Array) -> tuple[Array, Array, Array]:
         require(count == width, "it divides a sum by another number than its length")
-        require(eps >= least_epsilon, "its epsilon is too small for its dtype")
+        require(least_epsilon <= eps < bound, "its epsilon does not suit its dtype")
         scale = affine["gamma"].reshape(parameter_shape) if "gamma" in affine else np.ones(parameter_shape, dtype)
         shift = affine["beta"].reshape(parameter_shape) if "beta" in affine else np.zeros(parameter_shape, dtype)
         y, mean, var = ops.layer_norm(x, scale, shift, axis, -len(parameter_shape), eps, return_stats=True)
@@ -172,38 +134,35 @@ def gelu() -> Pattern:
     c, k, ck = (constant(value, 1e-6) for value in (math.sqrt(2 / math.pi), 0.044715, 0.0356774081))
     quadratic = named("polynomial", either(k * square(x), k * x * x))
 
-    def cubic(weight: Any) -> Any:
-        return named(
-            "polynomial", either(weight * x**3, weight * (square(x) * x), weight * square(x) * x, weight * x * x * x)
-        )
+    def cubic(w: Any) -> Any:
+        return named("polynomial", either(w * x**3, w * (square(x) * x), w * square(x) * x, w * x * x * x))
 
     inner = either(c * (x + cubic(k)), c * x * (1 + quadratic), c * (x * (1 + quadratic)), c * x + cubic(ck))
     gate = 1 + np.tanh(inner)
     doubled = named("doubled", x * gate)
-    return named(
-        "y", either(0.5 * x * gate, x / 2 * gate, x * (0.5 * gate), x * (gate / 2), 0.5 * doubled, doubled / 2)
-    )
+    y = either(0.5 * x * gate, x / 2 * gate, x * (0.5 * gate), x * (gate / 2), 0.5 * doubled, doubled / 2)
+    return named("y", y)
 
 
 def prepare_gelu(graph: Graph, match: Match) -> Kernel:
     """A constant from `np.sqrt` makes the result float64, but no more exact than the polynomial before it."""
-    source, inside, result = (
-        graph.type(index).dtype for index in (match.symbols["x"], match.names["polynomial"], match.names["y"])
-    )
-    require(inside != np.float64, "it computes in float64")
+    source = graph.type(match.symbols["x"]).dtype
+    inside, result = (graph.type(match.names[name]).dtype for name in ("polynomial", "y"))
+    require(source.name in STORAGE and inside.name in STORAGE, f"it computes in {inside}, from {source}")
     require("doubled" not in match.names or result != np.float16, "twice its result may overflow float16")
-    return partial(gelu_kernel, source if result == source else np.dtype(np.float32), result)
+    working = source if result == source else np.float32
+
+    def kernel(x: Array) -> tuple[Array]:
+        require(abs(ops.reduce_sum(x, None, False, np.float64)) < MODERATE, "its values are huge or not finite")
+        return (ops.gelu(x.astype(working, copy=False)).astype(result, copy=False),)
+
+    return kernel
 
 
-def gelu_kernel(working: np.dtype[Any], result: np.dtype[Any], x: Array) -> tuple[Array]:
-    require_moderate(x)
-    return (ops.gelu(x.astype(working, copy=False)).astype(result, copy=False),)
-
-
-prepare_adam = partial(elementwise_float32, adam_kernel)
+prepare_adam = partial(prepare_optimizer, "adam")
 # Earlier rules take precedence.
 RULES = [
-    Rule("LambNextMVWithDecay", lamb(), "update_rsqrt m v update", partial(elementwise_float32, lamb_kernel)),
+    Rule("LambNextMVWithDecay", lamb(), "update_rsqrt m v update", partial(prepare_optimizer, "lamb")),
     Rule("AdamApplyOneWithDecay", (adam(decays=True, corrects_bias=False),), "v m p", prepare_adam),
     Rule("AdamApplyOne", (adam(decays=False, corrects_bias=False),), "v m p", prepare_adam),
     Rule("BiasCorrectedAdamWithDecay", (adam(decays=True, corrects_bias=True),), "v m p", prepare_adam),

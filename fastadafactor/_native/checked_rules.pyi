@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def adam(symbols: dict[str, Any], threads: int) -> tuple[NDArray[Any], ...] | None: ...
+def lamb(symbols: dict[str, Any], threads: int) -> tuple[NDArray[Any], ...] | None: ...

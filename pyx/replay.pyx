@@ -1,0 +1,178 @@
+"""What `fa.fuse` does on every call to see that a plan applies. None of it runs a user's code. Built once."""
+cimport numpy as cnp
+from cpython.object cimport PyObject, PyObject_GenericGetAttr, PyTypeObject
+from extents cimport Extent, strided_extent
+
+from collections import namedtuple
+from mmap import mmap
+from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+
+cnp.import_array()
+
+cdef extern from "Python.h":
+    PyObject* _PyType_Lookup(PyTypeObject* kind, object name)
+
+
+class Unknown:
+    """The result of a read that would run code, or that finds nothing."""
+
+
+cdef object UNKNOWN = Unknown()
+cdef tuple PLAIN_LOOKUPS = tuple(kind.__getattribute__ for kind in (object, tuple, ModuleType, SimpleNamespace))
+cdef tuple PLAIN_DESCRIPTORS = (FunctionType, MemberDescriptorType, type(namedtuple("Named", "field").field))
+
+
+cdef object find(object kind, str name):
+    cdef PyObject* found = _PyType_Lookup(<PyTypeObject*>kind, name)
+    return UNKNOWN if found == NULL else <object>found
+
+
+cdef bint is_among(object value, tuple choices):
+    for choice in choices:
+        if value is choice:
+            return True
+    return False
+
+
+def class_attribute(value, str name):
+    """What `value`'s class or one of its bases holds under that name, unbound."""
+    return find(type(value), name)
+
+
+def plain_attribute(value, str name, wrapper):
+    """`value.name`, if it is stored data or a method. The class `wrapper` binds as a function does."""
+    cdef bint is_class = type(value) is type
+    if not is_class and not is_among(find(type(value), "__getattribute__"), PLAIN_LOOKUPS):
+        return UNKNOWN
+    held = find(value if is_class else type(value), name)
+    if type(held) is classmethod:  # before Python 3.13, it binds what it wraps
+        held = held.__func__
+    kind = type(held)
+    if not (find(kind, "__get__") is UNKNOWN or is_among(kind, PLAIN_DESCRIPTORS) or kind is staticmethod
+            or kind is wrapper):
+        return UNKNOWN
+    try:
+        return getattr(value, name) if is_class else PyObject_GenericGetAttr(value, name)
+    except AttributeError:
+        return UNKNOWN
+
+
+def plain_global(function, str name):
+    for space in (function.__globals__, function.__builtins__):
+        if type(space) is not dict:
+            break
+        if name in <dict>space:
+            return (<dict>space)[name]
+    return UNKNOWN
+
+
+def closure_variable(function, Py_ssize_t index):
+    return function.__closure__[index].cell_contents
+
+
+cpdef bint is_c_order(cnp.ndarray array):
+    """Whether each axis strides over all of the later ones. Then no elements overlap, and results are C-contiguous."""
+    cdef Py_ssize_t extent = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in reversed(range(array.ndim)):
+        if array.shape[axis] > 1:
+            if abs(array.strides[axis]) < extent:
+                return False
+            extent += (array.shape[axis] - 1) * abs(array.strides[axis])
+    return True
+
+
+cdef bint has_type(object value, object wanted):
+    if type(value) is not cnp.ndarray:
+        return False
+    cdef cnp.ndarray array = value
+    cdef tuple shape = wanted[0]
+    cdef cnp.dtype dtype = wanted[1]
+    cdef int axis
+    if array.ndim != len(shape) or cnp.PyArray_TYPE(array) != dtype.type_num or is_c_order(array) != wanted[2]:
+        return False
+    for axis in range(array.ndim):
+        if array.shape[axis] != <Py_ssize_t>shape[axis]:
+            return False
+    return array.descr is dtype or array.descr == dtype
+
+
+def shapes_hash(tuple args, dict kwargs):
+    """A hash of the shapes and dtypes of the arrays among a call's arguments."""
+    cdef size_t result = len(args)
+    cdef int axis
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is cnp.ndarray:
+            result = result * 1000003 + cnp.PyArray_TYPE(value)
+            for axis in range((<cnp.ndarray>value).ndim):
+                result = result * 1000003 + (<cnp.ndarray>value).shape[axis]
+    return result
+
+
+cdef object call(object function, tuple slots, list values):
+    if len(slots) == 1:
+        return function(values[<Py_ssize_t>slots[0]])
+    if len(slots) == 2:
+        return function(values[<Py_ssize_t>slots[0]], values[<Py_ssize_t>slots[1]])
+    return function(*[values[<Py_ssize_t>slot] for slot in slots])
+
+
+def run(list steps, list slots, tuple args, dict kwargs):
+    """A copy of the slots, filled by the steps, or None at the first result that is not as expected.
+
+    The first two slots take the call's arguments. A step is a function, its operands' slots, its result's slot and what
+    is expected: a class, an array's type, True for the result True, or False for an exception, which ends the steps.
+    """
+    cdef list values = slots[:]
+    cdef tuple step
+    values[0], values[1] = args, kwargs
+    for step in steps:
+        function, operands, target, expected = step
+        try:
+            result = call(function, operands, values)
+        except Exception:
+            return values if expected is False else None
+        if expected is True:
+            if result is not True:
+                return None
+        elif not (type(result) is expected or (isinstance(expected, tuple) and has_type(result, expected))):
+            return None
+        values[<Py_ssize_t>target] = result
+    return values
+
+
+cdef bint is_mapped(object owner):
+    while isinstance(owner, cnp.ndarray):
+        owner = owner.base
+    return isinstance(owner.obj if type(owner) is memoryview else owner, mmap)
+
+
+def may_update(list values, list slots, list updated):
+    """Whether each array in an updated slot is writable, and apart in memory from the arrays in all other slots."""
+    cdef list extents = []
+    cdef set targets = set(updated)
+    cdef cnp.ndarray array
+    cdef Extent extent
+    cdef size_t low, high, any_end = 0, target_end = 0, mapped = 0
+    cdef bint is_target, updates_mapped = False
+    for slot in set(slots):
+        if type(values[slot]) is cnp.ndarray:
+            array, is_target = values[slot], slot in targets
+            if is_target and not cnp.PyArray_ISWRITEABLE(array):
+                return False
+            if is_mapped(array):
+                mapped += 1
+                updates_mapped |= is_target
+            extent = strided_extent(
+                array.data, array.itemsize, array.ndim, <Py_ssize_t*>array.shape, <Py_ssize_t*>array.strides
+            )
+            extents.append((extent.low, extent.high, is_target))
+    if updates_mapped and mapped > 1:  # a file can be mapped at two addresses
+        return False
+    for low, high, is_target in sorted(extents):
+        if low < (any_end if is_target else target_end):
+            return False
+        any_end = max(any_end, high)
+        if is_target:
+            target_end = high
+    return True
