@@ -14,6 +14,7 @@ from .support import DTYPES, assert_same_bits, normal
 
 SHAPES = {"dense/kernel": (300, 300), "dense/bias": (7,), "conv": (6, 3, 3), "scale": ()}
 KINDS = [(fa.Adafactor, {}), (fa.Adafactor, {"beta1": 0.9}), (fa.AdamW, {"amsgrad": True}), (fa.Lamb, {})]
+KINDS += [(fa.SGD, {"momentum": 0.9, "dampening": 0.5}), (fa.Lion, {"state_dtype": "bfloat16"}), (fa.Adam, {})]
 
 
 def arrays(dtype=np.float32, seed=0):

@@ -103,7 +103,12 @@ def test_a_nan_written_into_the_weights_does_not_spread():
     optimizer, param, grad = settled((300, 300))
     param[-1, -1] = np.nan
     before = param.copy()
-    for _ in range(2):
-        with pytest.warns(RuntimeWarning, match="weights are not finite"):
-            optimizer.step([grad])
+    with pytest.warns(RuntimeWarning, match="Took back.*weights are not finite.*the state counts this gradient"):
+        optimizer.step([grad])
     np.testing.assert_allclose(param, before, atol=1e-6)
+    before, state = param.copy(), optimizer.state_dict()
+    with pytest.warns(RuntimeWarning, match="Skipped.*weights are not finite"):
+        optimizer.step([grad])
+    assert_same_bits(param, before)
+    assert_same_bits(optimizer.state_dict()["state/0/exp_avg_sq_row"], state["state/0/exp_avg_sq_row"])
+    assert (optimizer.state_dict()["state/0/step"], optimizer.skipped) == (4, 2)

@@ -1,4 +1,4 @@
-"""What the three NumPy classes share: the forms of their input, skipping, clipping, and their checks."""
+"""What the NumPy classes share: the forms of their input, skipping, clipping, and their checks."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import fastadafactor as fa
 
 from .support import DTYPES, assert_same_bits, bfloat16, normal, unaligned
 
-CLASSES = [fa.Adafactor, fa.AdamW, fa.Lamb]
+CLASSES = [fa.Adafactor, fa.AdamW, fa.Lamb, fa.Lion, fa.SGD]
 every_class = pytest.mark.parametrize("kind", CLASSES)
 
 
@@ -244,7 +244,7 @@ BAD_OPTIONS = [
     ),
     *((fa.Adafactor, {name: np.nan}) for name in ("clip_threshold", "decay_rate", "beta1")),
     *((fa.Adafactor, {"eps": eps}) for eps in [(np.nan, 0), (0, -1), (0, 0, 0)]),
-    *((kind, {"betas": betas}) for kind in CLASSES[1:] for betas in [(1, 0.9), (0.9, np.nan), (-0.1, 0.9)]),
+    *((kind, {"betas": betas}) for kind in CLASSES[1:3] for betas in [(1, 0.9), (0.9, np.nan), (-0.1, 0.9)]),
     (fa.Adafactor, {"clip_threshold": 0}),
     (fa.Adafactor, {"beta1": 1.5}),
     (fa.Adafactor, {"rounding": "up"}),

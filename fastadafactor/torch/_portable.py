@@ -11,6 +11,9 @@ from .._backends.portable import Portable
 from .._core.protocols import LaterSkips, Skips
 from ._tensors import has_own_memory, real
 
+# In elements. A strip that fits a CPU's cache is too small to keep a GPU busy.
+HOST_STRIP, DEVICE_STRIP = 1 << 18, 1 << 22
+
 
 class Outcomes:
     """They are read when the device has got that far, or when the user asks."""
@@ -36,8 +39,7 @@ class PortableTensors(Portable):
     def __init__(self, algorithm: Algorithm, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(algorithm, dtype)
         self.device, self.on_host = device, device.type == "cpu"
-        # A strip that fits a CPU's cache is too small to keep a GPU busy.
-        self.strip = 1 << 18 if self.on_host else 1 << 22
+        self.strip = HOST_STRIP if self.on_host else DEVICE_STRIP
 
     def quietly(self) -> AbstractContextManager[object]:
         return torch.no_grad()

@@ -89,4 +89,16 @@ class Lamb(lamb.Lamb, Optimizer): ...
 class Lion(lion.Lion, Optimizer): ...
 
 
-class SGD(sgd.SGD, Optimizer): ...
+class SGD(sgd.SGD, Optimizer):
+    def _exported(self, saved: dict[str, Any]) -> None:
+        """torch saves no count. Dampening needs one only to tell the first step, which a buffer shows to be over."""
+        super()._exported(saved)
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
+                state = saved["state"].get(key, {})
+                if (
+                    param.itemsize > 2
+                    and getattr(state.get("momentum_buffer"), "itemsize", 0) > 2
+                    and state.get("step")
+                ):
+                    saved["state"][key] = {name: value for name, value in state.items() if name != "step"}

@@ -2,28 +2,44 @@
 
 import copy
 import pickle
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers.optimization
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from fastadafactor.torch import Adafactor, AdamW
+from fastadafactor.torch import SGD, Adafactor, Adam, AdamW, Lamb, optim
 
-from .support import assert_equal, clones, every_class, parameters, through_a_file, train
+from .support import (
+    assert_close,
+    assert_equal,
+    assert_same_update,
+    clones,
+    every_class,
+    parameters,
+    through_a_file,
+    train,
+)
 
 Theirs = transformers.optimization.Adafactor
+GOLDEN = Path(__file__).parent.parent / "golden"
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @every_class
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_resuming_is_bit_exact(kind, dtype):
-    optimizer = kind(parameters(dtype), lr=np.float64(0.01), seed=3)
+def test_resuming_is_bit_exact(device, kind, dtype):
+    optimizer = kind(parameters(dtype, device=device), lr=np.float64(0.01), seed=3)
     params = train(optimizer, [1, 2, 3], scale=1e3)
     optimizer.param_groups[0]["lr"] = np.float32(0.02)
     resumed = kind(clones(params), lr=1.0)
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    others = [resumed, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))]
+    # torch cannot copy a lazy tensor's storage.
+    others = [resumed] + ([] if device == "lazy" else [copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))])
     train(optimizer, [4, 5], scale=1e3)
     for other in others:
         assert_equal(train(other, [4, 5], scale=1e3), params)
@@ -31,8 +47,8 @@ def test_resuming_is_bit_exact(kind, dtype):
 
 
 @every_class
-def test_empty_state_loads_and_hooks_run(kind):
-    optimizer, seen = kind(parameters(), lr=0.1), []
+def test_empty_state_loads_and_hooks_run(device, kind):
+    optimizer, seen = kind(parameters(device=device), lr=0.1), []
     empty = optimizer.state_dict()
     train(optimizer, [1])
     optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
@@ -49,18 +65,22 @@ def test_empty_state_loads_and_hooks_run(kind):
         ((Adafactor, Theirs), {"lr": 0.1, "relative_step": False, "beta1": 0.9, "scale_parameter": False}),
         ((AdamW, torch.optim.AdamW), {"lr": 0.1}),
         ((AdamW, torch.optim.AdamW), {"lr": 0.1, "amsgrad": True, "fused": True}),
+        ((Adam, torch.optim.Adam), {"lr": 0.1, "weight_decay": 0.1}),
+        ((SGD, torch.optim.SGD), {"lr": 0.1, "momentum": 0.9}),
+        ((optim.Adafactor, torch.optim.Adafactor), {"lr": 0.1, "d": 2.0}),
     ],
 )
 @pytest.mark.parametrize("direction", [1, -1])
-def test_checkpoints_cross_in_both_directions(kinds, options, direction):
+def test_checkpoints_cross_in_both_directions(device, kinds, options, direction):
     source_kind, target_kind = kinds[::direction]
-    source = source_kind(parameters(), **options)
-    target = target_kind(clones(train(source, [1, 2])))
+    source_device, target_device = (device, "cpu")[::direction]
+    source = source_kind(parameters(device=source_device), **options)
+    target = target_kind(clones(train(source, [1, 2]), target_device))
     target.load_state_dict(through_a_file(source.state_dict()))
-    torch.testing.assert_close(train(target, [3, 4]), train(source, [3, 4]))
-    for got, expected in zip(target.state.values(), source.state.values(), strict=True):
-        assert got.pop("step") == expected.pop("step") == 4
-        torch.testing.assert_close(got, expected)
+    assert_close(train(target, [3, 4]), train(source, [3, 4]))
+    got, expected = target.state_dict()["state"], source.state_dict()["state"]
+    assert_close(got, expected)
+    assert type(got[0].get("step")) is type(expected[0].get("step"))
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 1), (torch.float16, 1e3)])
@@ -95,9 +115,138 @@ def test_state_that_does_not_fit_is_refused_whole(spoil, pattern):
     assert target.state_dict() == before
 
 
-def test_momentum_can_be_switched_on():
-    optimizer = Adafactor(parameters(), lr=0.1)
+def test_momentum_can_be_switched_on(device):
+    optimizer = Adafactor(parameters(device=device), lr=0.1)
     before = clones(train(optimizer, [1]))
     optimizer.param_groups[0]["beta1"] = 0.9
     params = train(optimizer, [2])
-    torch.testing.assert_close(optimizer.state[params[0]]["exp_avg"], before[0] - params[0])
+    assert_close(optimizer.state[params[0]]["exp_avg"], before[0] - params[0])
+
+
+@pytest.mark.parametrize("kind", [Adafactor, AdamW, Lamb])
+def test_format_1_still_loads(device, kind):
+    """Release 0.1.0 saved these after three steps with `max_grad_norm=5.0, seed=7`, and then took a fourth."""
+    saved = torch.load(GOLDEN / "torch_state_format_1.pt", weights_only=True)[kind.__name__]
+    optimizer = kind(clones(saved["weights"], device))
+    optimizer.load_state_dict(saved["state_dict"])
+    loaded, (saved_group,) = optimizer.state_dict(), saved["state_dict"]["param_groups"]
+    assert saved_group.items() <= loaded["param_groups"][0].items()
+    assert_equal(
+        {key: state | {"step": int(state["step"])} for key, state in loaded["state"].items()},
+        saved["state_dict"]["state"],
+    )
+    assert_same_update(train(optimizer, [4]), saved["weights_after"], saved["weights"])
+
+
+def linear(kind, steps, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(5, 3)
+    optimizer = kind(model.parameters(), **options)
+    train(optimizer, range(1, steps + 1))
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+def load_distributed(folder, name, model, optimizer, **options):
+    saved = {name: get_optimizer_state_dict(model, optimizer)}
+    dcp.load(saved, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**options))
+    set_optimizer_state_dict(model, optimizer, saved[name])
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options"),
+    [
+        ((Adafactor, Theirs), {"lr": 0.1, "relative_step": False}),
+        ((Adafactor, Theirs), {}),
+        ((AdamW, torch.optim.AdamW), {"lr": 0.1}),
+        ((Adam, torch.optim.Adam), {"lr": 0.1}),
+        ((SGD, torch.optim.SGD), {"lr": 0.1, "momentum": 0.9}),
+        ((optim.Adafactor, torch.optim.Adafactor), {"lr": 0.1}),
+    ],
+)
+@pytest.mark.parametrize("direction", [1, -1])
+def test_distributed_checkpoints_cross_in_both_directions(tmp_path, kinds, options, direction):
+    source_kind, target_kind = kinds[::direction]
+    (model, source), (other_model, target) = linear(source_kind, 3, **options), linear(target_kind, 0, **options)
+    dcp.save({"optimizer": get_optimizer_state_dict(model, source)}, checkpoint_id=tmp_path)
+    load_distributed(tmp_path, "optimizer", other_model, target)
+    other_model.load_state_dict(model.state_dict())
+    assert_close(train(target, [4]), train(source, [4]))
+
+
+@pytest.mark.parametrize(("kind", "peer"), [(Adafactor, Theirs), (AdamW, torch.optim.AdamW)])
+def test_distributed_checkpoints_of_format_1_still_load(tmp_path, kind, peer):
+    """Release 0.1.0 saved three steps of each. Its AdamW had no `decoupled_weight_decay`."""
+    zipfile.ZipFile(GOLDEN / "torch_distributed_format_1.zip").extractall(tmp_path)
+    model, optimizer = linear(kind, 0, lr=1.0)
+    load_distributed(tmp_path, kind.__name__, model, optimizer, allow_partial_load=kind is AdamW)
+    _, expected = linear(peer, 3, lr=0.01, **{"relative_step": False} if kind is Adafactor else {})
+    assert optimizer.param_groups[0]["lr"] == 0.01
+    for got, state in zip(optimizer.state.values(), expected.state.values(), strict=True):
+        assert_close(
+            {key: got[key] for key in state if key != "RMS"}, {key: state[key] for key in state if key != "RMS"}
+        )
+
+
+@pytest.mark.parametrize("schedule", [False, True])
+def test_making_the_state_for_a_distributed_checkpoint_moves_nothing(schedule):
+    model, optimizer = linear(Adafactor, 0, weight_decay=0.1)
+    if schedule:
+        transformers.optimization.AdafactorSchedule(optimizer)
+    before = clones(model.parameters())
+    assert len(get_optimizer_state_dict(model, optimizer)["state"]) == 2
+    assert_equal(list(model.parameters()), before)
+    assert not torch.equal(train(optimizer, [1])[0], before[0])
+
+
+def test_state_has_its_parameters_strides():
+    def run(first_kind):
+        (param,) = parameters(shapes=[(8, 6, 3, 3)])
+        param.data = param.data.to(memory_format=torch.channels_last)
+        optimizers = first_kind([param], lr=0.1), torch.optim.AdamW([param], lr=0.1, fused=True)
+        for seed, optimizer in enumerate(optimizers):
+            saved = optimizers[0].state_dict()
+            saved["param_groups"][0]["fused"] = True
+            optimizer.load_state_dict(saved)
+            param.grad = torch.empty_like(param).copy_(parameters(shapes=[(2, 8, 6, 3, 3)])[0].data[seed].flip(0))
+            optimizer.step()
+        return param
+
+    assert_close(run(AdamW), run(torch.optim.AdamW))
+
+
+@every_class
+def test_state_of_no_parameter_and_extra_entries_are_kept(kind):
+    source, target = kind(parameters(), lr=0.1), kind(parameters(), lr=0.1)
+    source.state[train(source, [1])[0]]["extra"] = 3
+    source.state["epochs"], source.state["more"] = 5, {"a": 1}
+    target.load_state_dict(source.state_dict())
+    assert (target.state["epochs"], target.state["more"], target.state[train(target, [2])[0]]["extra"]) == (
+        5,
+        {"a": 1},
+        3,
+    )
+
+
+def test_the_constructor_decides_the_factoring_and_the_state_dtype():
+    last, largest = (Adafactor(parameters(), lr=0.1, factor=factor) for factor in ("last", "largest"))
+    for source, target in [(last, largest), (largest, last), (Theirs(parameters()), largest)]:
+        with pytest.raises(ValueError, match="saved with factor="):
+            target.load_state_dict(source.state_dict())
+    narrow, full = AdamW(parameters(), state_dtype=torch.bfloat16), AdamW(parameters())
+    train(narrow, [1])
+    saved = through_a_file(narrow.state_dict())
+    full.load_state_dict(saved)
+    narrow.load_state_dict(full.state_dict())
+    assert_equal(narrow.state_dict()["state"], saved["state"])
+    assert full.state_dict()["state"][0]["exp_avg"].dtype == torch.float32
+    assert narrow.state_dict()["param_groups"] == full.state_dict()["param_groups"]
+
+
+def test_another_variants_checkpoint_is_named():
+    for source, target, pattern in [
+        (torch.optim.Adafactor, Adafactor, r"torch\.optim"),
+        (Theirs, optim.Adafactor, "transformers"),
+    ]:
+        with pytest.raises(ValueError, match=f"comes from {pattern}"):
+            target(parameters()).load_state_dict(source(parameters()).state_dict())

@@ -10,13 +10,13 @@ import transformers.optimization
 from transformers.optimization import AdafactorSchedule
 
 import fastadafactor as fa
-from fastadafactor.torch import Adafactor, AdamW
+from fastadafactor.torch import SGD, Adafactor, AdamW, Lamb, Lion
 
 from ..support import bfloat16, run_python
-from .support import assert_equal, clones, every_class, parameters, train
+from .support import assert_close, assert_equal, clones, every_class, parameters, train
 
 
-@every_class
+@pytest.mark.parametrize("kind", [Adafactor, AdamW, Lamb, Lion, SGD])
 @pytest.mark.parametrize(("dtype", "numpy_dtype"), [(torch.float32, np.float32), (torch.bfloat16, bfloat16)])
 def test_same_bits_as_the_numpy_class(kind, dtype, numpy_dtype):
     def array(tensor):
@@ -31,17 +31,17 @@ def test_same_bits_as_the_numpy_class(kind, dtype, numpy_dtype):
     assert [array(param).tobytes() for param in params] == [values.tobytes() for values in arrays]
 
 
-def test_groups_have_their_own_options():
-    def run(kind, **relative):
-        params = parameters()
+def test_groups_have_their_own_options(device):
+    def run(kind, device, **relative):
+        params = parameters(device=device)
         groups = [{"params": params[:1], "lr": 0.1}, {"params": params[1:2], "lr": 0.02, "beta1": 0.5}]
         optimizer = kind(groups, relative_step=False, weight_decay=0.1)
         train(optimizer, [1])
         optimizer.add_param_group({"params": params[2:], "lr": None, "scale_parameter": False, **relative})
-        return train(optimizer, [2, 3]), [optimizer.state[param] for param in params]
+        return train(optimizer, [2, 3]), optimizer.state_dict()["state"]
 
-    torch.testing.assert_close(
-        run(Adafactor, relative_step=True), run(transformers.optimization.Adafactor, relative_step=True)
+    assert_close(
+        run(Adafactor, device, relative_step=True), run(transformers.optimization.Adafactor, "cpu", relative_step=True)
     )
 
 
@@ -57,8 +57,8 @@ def test_groups_use_the_spelling_of_transformers():
 
 
 @every_class
-def test_closures_hooks_and_schedulers(kind):
-    param, calls = torch.nn.Parameter(torch.ones(3)), []
+def test_closures_hooks_and_schedulers(device, kind):
+    param, calls = torch.nn.Parameter(torch.ones(3, device=device)), []
     optimizer = kind([param], lr=torch.tensor(0.1), weight_decay=0)
     optimizer.register_step_pre_hook(lambda *_: calls.append("pre"))
     optimizer.register_step_post_hook(lambda *_: calls.append("post"))
@@ -73,7 +73,7 @@ def test_closures_hooks_and_schedulers(kind):
         assert optimizer.step(closure) == 3
     scheduler.step()
     optimizer.step(closure)
-    torch.testing.assert_close(param.data, torch.full((3,), 0.9))
+    assert_close(param, torch.full((3,), 0.9))
     assert calls == ["pre", "post"] * 2
 
 
@@ -87,9 +87,9 @@ def test_relative_steps_and_a_rate_exclude_each_other():
 
 
 @pytest.mark.parametrize("initial_lr", [0.0, 1e-3])
-def test_adafactor_schedule(initial_lr):
+def test_adafactor_schedule(device, initial_lr):
     def rates(kind):
-        optimizer = kind(parameters(), warmup_init=True)
+        optimizer = kind(parameters(device=device if kind is Adafactor else "cpu"), warmup_init=True)
         scheduler = AdafactorSchedule(optimizer, initial_lr)
         for seed in range(3):
             optimizer.load_state_dict(optimizer.state_dict())
@@ -117,8 +117,8 @@ def test_grad_scaler(kind):
 
 
 @every_class
-def test_autograd_learns_of_the_step(kind):
-    params = parameters()
+def test_autograd_learns_of_the_step(device, kind):
+    params = parameters(device=device)
     loss = params[0].square().sum()
     train(kind(params, lr=0.1), [1])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -197,6 +197,8 @@ def freed(tensor):
     ],
 )
 def test_unfit_tensors_change_nothing(kind, steps_before, spoil, error, pattern):
+    if "sparse" in pattern and issubclass(kind, SGD):
+        pytest.skip("SGD takes sparse gradients, as torch's does")
     first, second = parameters(shapes=[(4, 6), (7,)])
     optimizer = kind([("first", first), ("second", second)], lr=0.1)
     train(optimizer, range(steps_before))
@@ -217,6 +219,20 @@ def test_a_nan_gradient_warns_at_the_callers_line(kind):
         optimizer.step()
     assert caught[0].filename == __file__
     assert_equal(params[0], parameters(shapes=[(3,)])[0])
+
+
+def test_sgd_takes_sparse_gradients():
+    def run(kind):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(9, 4, sparse=True)
+        optimizer = kind(table.parameters(), lr=0.1, momentum=0.9)
+        for rows in ([1, 1, 5], [2]):
+            optimizer.zero_grad()
+            table(torch.tensor(rows)).square().sum().backward()
+            optimizer.step()
+        return table.weight
+
+    assert_close(run(SGD), run(torch.optim.SGD))
 
 
 def test_fsdp1_shards_are_not_stepped_alone():
