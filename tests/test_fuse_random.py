@@ -43,7 +43,7 @@ OPERANDS = st.one_of(NAMES, NAMES, NUMBERS, one_of("captured", "captured[0]", "b
 ARITHMETIC = ["{0} = {1} + {2}", "{0} = {2} * {1}", "{0} = {1} - {2}", "{0} = {1} / {2}", "{0} = {1} * {1}"]
 ARITHMETIC += ["{0} = np.maximum({1}, {2})", "{0} = np.where({1} > 0, {0}, {2})", "{0} = {1} ** n", "{0} = -{1}"]
 UPDATES = ["{0} += {2}", "{0} *= {2}", "{0}[...] = {1}", "{0}[:] = {1} * {2}", "np.subtract({1}, {2}, out={0})"]
-UPDATES += ["captured[...] = {1} + {2}"]
+UPDATES += ["captured[...] = {1} + {2}", "{0} = {1}.T; {1} += {2}", "{0} = {1}[::-1]; {0} *= {2}"]
 VIEWS = ["{0} = {1}", "{0} = {1}.T", "{0} = {1}[::-1]", "{0} = {1}[n]", "{0} = {1}.reshape(-1).reshape({1}.shape)"]
 VIEWS += ["{0} = np.asarray({1})", "{0} = {1}.astype('f4', copy=False)", "{0} = np.float64({1})", "{0} = {1}[None][0]"]
 OTHERS = ["{0} = {1} - {1}.max(0)", "{0} = {1}.min(keepdims=True)", "{0} = {1} @ {0}", "{0} = np.copy({1})"]
