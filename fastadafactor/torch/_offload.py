@@ -88,12 +88,11 @@ class Host:
                 self.sum_of(param, getattr(param, "grad_dtype", None) or param.dtype)
 
     def sum_of(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        total = self.sums.get(param)
-        if total is None or (total.shape, total.dtype) != (local(param).shape, dtype):
+        total, weights = self.sums.get(param), local(param)
+        if total is None or (total.shape, total.dtype) != (weights.shape, dtype):
             with host_memory("a gradient"):
-                total = self.sums[param] = torch.empty_like(
-                    local(param), dtype=dtype, device="cpu", requires_grad=False
-                )
+                total = torch.empty_strided(weights.shape, dense_strides(weights, True), dtype=dtype, device="cpu")
+            self.sums[param] = total
         return total
 
     def accumulate(self, grads: list[tuple[Tensor, Tensor, bool]]) -> None:

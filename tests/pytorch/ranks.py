@@ -12,20 +12,32 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    StateDictType,
+    fully_shard,
+)
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fastadafactor.torch import Adafactor, AdamW, Lamb
+import fastadafactor.torch as ft
+from fastadafactor.torch import Adafactor, AdamW, Lamb, _backward, _offload, optim
 
-from .support import assert_equal, clones, parameters, through_a_file
+from ..reference import LR, UPDATES, Follower
+from .late_streams import LateDevice
+from .support import assert_equal, clones, parameters, through_a_file, use_portable, wide
 
 KINDS = [Adafactor, AdamW, Lamb]
 # Even, uneven and empty shards, in every layout of the kernel.
 SHAPES = [(12, 24), (601, 520), (1, 70), (70, 1), (2, 2), (900, 3), (3, 900), (5,), (1,), (7, 5, 3, 3), (9, 20, 20), ()]
+SMALL_SHAPES = [(121, 90), (1, 70), (70, 1), (5,), (7, 5, 3, 3), ()]
 RANK, SIZE, FOLDER = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 
 
@@ -83,6 +95,48 @@ def placements():
         options = {"clip_threshold": 0.5} if kind is Adafactor else {"max_grad_norm": 1.0}
         pair = Pair(kind, mesh, axes, weight_decay=0.1, **options)
         pair.train([1, 2, 3])
+        pair.assert_agree()
+
+
+def follow_the_formulas(dtypes, cuts, settle=lambda: None, **options):
+    for name, dtype, (mesh, axes), limit in itertools.product(UPDATES, dtypes, cuts, (None, 30.0)):
+        pair, follower = Pair(AdamW, mesh, axes, SMALL_SHAPES, dtype), Follower(name, limit)
+        optimizer = getattr(ft, name)(pair.sharded, lr=LR, max_grad_norm=limit, **UPDATES[name][0], **options)
+        for seed in (1, 2):
+            before = wide(map(whole, pair.sharded))
+            pair.set_gradients(seed)
+            optimizer.step()
+            settle()
+            follower.check(
+                before, wide(p.grad for p in pair.plain), wide(map(whole, pair.sharded)), torch.finfo(dtype).eps
+            )
+            assert optimizer.grad_norm == pytest.approx(follower.norm, rel=1e-5)
+
+
+def formulas():
+    follow_the_formulas([torch.bfloat16, torch.float16, torch.float64], [(line(), [0])])
+
+
+def portable_formulas():
+    with pytest.MonkeyPatch.context() as patches:
+        use_portable(patches.setattr, strip=4096)
+        follow_the_formulas([torch.bfloat16], [(grid(), [0, -1])] if SIZE == 4 else [(line(), [-1])])
+
+
+def offloaded_formulas():
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(_offload, "LEAST_PIECE", 3000)
+        follow_the_formulas([torch.bfloat16], [(line(), [0])], LateDevice(patches.setattr).catch_up, offload=True)
+
+
+def other_factorings():
+    shapes = [(12, 24), (10, 9, 3, 3), (3, 3, 9, 10), (9, 2, 11), (20, 3), (5,)]
+    kinds = [(Adafactor, {"factor": "largest", "min_dim_size_to_factor": 4}), (optim.Adafactor, {})]
+    for (kind, options), axis, dtype in itertools.product(kinds, (0, 1, -1), (torch.float32, torch.float64)):
+        pair = Pair(kind, line(), [axis], shapes, dtype, **options)
+        pair.train([1])
+        pair.optimizer.load_state_dict(through_a_file(pair.twin.state_dict()))
+        pair.train([2])
         pair.assert_agree()
 
 
@@ -218,6 +272,84 @@ def fsdp():
         model = build()
         fit(model, kind(model.parameters(), lr=0.01), range(3))
         assert_trains_like_one_process(model, kind, range(3))
+
+
+def fsdp_in_backward():
+    def run(kind, syncs, in_backward, offload):
+        model = small_model()
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=line())
+        passes = {"in_backward": True, "accumulation_steps": 2} if in_backward else {}
+        optimizer = kind(model.parameters(), lr=0.01, offload=offload, **passes)
+        for seed in range(5):
+            model.set_requires_gradient_sync(syncs or seed % 2 == 1 or seed == 4)
+            model(torch.randn(16, 10, generator=torch.Generator().manual_seed(seed + RANK))).square().mean().backward()
+            if seed % 2 or seed == 4:
+                assert all(param.grad is None for param in model.parameters()) == (
+                    in_backward and (offload or (syncs and seed < 4))
+                )
+                optimizer.step()
+                optimizer.zero_grad()
+            late.catch_up()
+        return [whole(param) for param in model.parameters()], optimizer.grad_norm
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(_backward, "LEAST_BUCKET", 800)
+        late = LateDevice(patches.setattr)
+        for kind, syncs in itertools.product([Adafactor, AdamW], (True, False)):
+            expected = run(kind, syncs, False, False)
+            for offload in (False, True):
+                torch.testing.assert_close(run(kind, syncs, True, offload), expected, rtol=1e-5, atol=1e-7)
+
+
+def wrappers_that_are_refused():
+    model = nn.parallel.DistributedDataParallel(small_model())
+    with pytest.raises(RuntimeError, match=r"DDP.*No weight has moved"):
+        fit(model, Adafactor(model.parameters(), in_backward=True), [1])
+    assert_equal(list(model.parameters()), list(small_model().parameters()))
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(small_model().parameters(), AdamW, lr=0.01, max_grad_norm=1.0)
+    model = small_model()
+    fit(model, ZeroRedundancyOptimizer(model.parameters(), Adafactor, lr=0.01), range(3))
+    assert_trains_like_one_process(model, Adafactor, range(3))
+
+
+def fsdp1_resumes():
+    def build(use_orig_params, kind=AdamW):
+        model = FSDP1(small_model(), use_orig_params=use_orig_params, device_id=torch.device("cpu"))
+        return model, kind(model.parameters(), lr=0.01)
+
+    def through_rank_0(model, optimizer, other, resumed):
+        configs = FullStateDictConfig(rank0_only=False), FullOptimStateDictConfig(rank0_only=True)
+        with FSDP1.state_dict_type(model, StateDictType.FULL_STATE_DICT, *configs):
+            saved = FSDP1.optim_state_dict(model, optimizer)
+        with FSDP1.state_dict_type(other, StateDictType.FULL_STATE_DICT, *configs):
+            resumed.load_state_dict(FSDP1.optim_state_dict_to_load(other, resumed, saved))
+
+    def through_state_dicts(model, optimizer, other, resumed, **options):
+        options = StateDictOptions(full_state_dict=True, **options)
+        weights, saved = get_state_dict(model, optimizer, options=options)
+        set_state_dict(other, resumed, model_state_dict=weights, optim_state_dict=saved, options=options)
+
+    def flattened(*runs):
+        through_state_dicts(*runs, flatten_optimizer_state_dict=True)
+
+    for use_orig_params, carry in [
+        (False, through_rank_0),
+        (True, through_state_dicts),
+        (True, flattened),
+    ]:
+        results = []
+        for kind in (AdamW, torch.optim.AdamW):
+            (model, optimizer), (other, resumed) = build(use_orig_params, kind), build(use_orig_params, kind)
+            fit(model, optimizer, range(3))
+            carry(model, optimizer, other, resumed)
+            other._flat_param.data.copy_(model._flat_param)
+            fit(other, resumed, range(3, 6))
+            fit(model, optimizer, range(3, 6))
+            torch.testing.assert_close(other._flat_param.data, model._flat_param.data)
+            results.append(other._flat_param.data)
+        torch.testing.assert_close(*results)
 
 
 def cpu_shards_on_a_gpu_mesh():

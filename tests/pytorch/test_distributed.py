@@ -20,7 +20,11 @@ CHECKS = [
     "whole_state_loads_into_shards",
 ]
 # Saved on three ranks, and resumed on two.
-LAUNCHES = {3: [*CHECKS, "save"], 2: [*CHECKS, "resume"], 4: CHECKS}
+LAUNCHES = {
+    3: [*CHECKS, "save", "formulas", "other_factorings", "offloaded_formulas"],
+    2: [*CHECKS, "resume", "portable_formulas", "fsdp_in_backward", "wrappers_that_are_refused", "fsdp1_resumes"],
+    4: [*CHECKS, "portable_formulas"],
+}
 
 
 @pytest.fixture(scope="module")
