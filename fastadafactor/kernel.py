@@ -1,5 +1,7 @@
 """MindSpore's FusedAdaFactor kernel object, with its address checks in its order and its words."""
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Iterable, Sequence

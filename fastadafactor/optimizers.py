@@ -1,5 +1,7 @@
 """Optimizers that update NumPy arrays in place."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from itertools import repeat
 from typing import Any
@@ -34,10 +36,10 @@ class Option:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, optimizer: "Optimizer | None", owner: type) -> Any:
+    def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
         return self if optimizer is None else optimizer._algorithm.options[self.name]
 
-    def __set__(self, optimizer: "Optimizer", value: Any) -> None:
+    def __set__(self, optimizer: Optimizer, value: Any) -> None:
         optimizer._configure({self.name: value}, optimizer._states)
 
 

@@ -1,5 +1,7 @@
 """Adafactor (Shazeer and Stern 2018), as transformers and MindSpore have it."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Unpack

@@ -1,5 +1,7 @@
 """Adam (Kingma and Ba 2015) and AdamW (Loshchilov and Hutter 2019), as torch has them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack

@@ -1,5 +1,7 @@
 """LAMB (You et al. 2020): AdamW's step, scaled by the ratio of the weights' norm to its own."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack
 

@@ -1,5 +1,7 @@
 """Lion (Chen et al. 2023)."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack
 

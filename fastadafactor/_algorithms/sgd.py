@@ -1,5 +1,7 @@
 """SGD with momentum, as torch has it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack
 

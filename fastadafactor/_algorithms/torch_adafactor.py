@@ -1,5 +1,7 @@
 """torch's variant of Adafactor: no momentum, a rate capped at 1/√step, and floors in place of an added epsilon."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack

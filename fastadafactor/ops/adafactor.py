@@ -1,5 +1,7 @@
 """MindSpore's FusedAdaFactor as a function."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """The `Lamb` primitive, on the kernel of `fa.Lamb`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

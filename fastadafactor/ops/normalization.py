@@ -1,5 +1,7 @@
 """LayerNorm and its gradient. The kernels take plain arguments at once; the checks here run on what they decline."""
 
+from __future__ import annotations
+
 from typing import Literal, overload
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Sums and means that accumulate in float64."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
