@@ -21,6 +21,7 @@ from steps.operands cimport (
     order_by_memory, take_shape,
 )
 from steps.overlap cimport meeting_extents
+from steps.table cimport EXTENTS, SHARED_SUMS, list_addresses, list_extents, list_strides
 from views cimport hold
 
 import math
@@ -84,6 +85,9 @@ cdef class Slot:
     cdef public object shard
     cdef public Slot whole
     cdef public Py_ssize_t first_index
+    cdef public str backend  # the name of the one that it was last given to
+    cdef readonly object direct  # makes the backends that reach it by address, or is None
+    cdef int64_t device  # on which it was checked for those, or 0
     cdef readonly dict parts
     cdef readonly tuple axes
     cdef readonly list keys  # by operand
@@ -105,9 +109,10 @@ cdef class Slot:
     def remembered(self):
         return self.memo.squares, self.memo.probe, self.memo.trusted
 
-    def fit(self, algorithm, tuple shape, str dtype, dict parts, tuple axes):
+    def fit(self, algorithm, tuple shape, str dtype, dict parts, tuple axes, direct=None):
         """Notes what Python has checked. The fast check then holds each entry to it."""
         self.state_kind, self.shape, self.parts, self.axes = algorithm.state_kind, shape, parts, axes
+        self.direct, self.device = direct, 0
         self.keys, self.dtypes[<int>WEIGHTS] = [None] * OPERANDS, DTYPES.get(dtype, UNSUPPORTED)
         for key, part in parts.items():
             self.keys[NUMBERS[part.role]] = key
@@ -115,6 +120,7 @@ cdef class Slot:
 
 
 cdef dict DTYPES = {"float32": F32, "float16": F16, "bfloat16": BF16, "float64": F64}
+DTYPE_CODES = dict(DTYPES)
 
 
 cdef bint has_shape(const View* view, tuple shape) except -1:
@@ -137,18 +143,22 @@ cdef class Batch:
     cdef int threads
     cdef object tensor_type, parameter_type, unwrap, export
     cdef const DLExchange* exchange
-    cdef list owners, states
+    cdef list owners, states, watched
     cdef bint watches
+    cdef int64_t wanted_device, last_device
     cdef readonly list slots
 
     def __cinit__(self, kernel, Py_ssize_t capacity, tuple tensors=None, int share_of_cores=0, bint watches=False):
-        """A batch that `watches` is never run. It takes CUDA tensors and float64 too, to find their overlaps."""
+        """A batch that `watches` is never run. It takes CUDA tensors and float64 too, to find their overlaps.
+
+        Unless Python has just checked an entry, such a batch takes it only if its slot is `direct`.
+        """
         cdef cnp.npy_intp size = capacity * sizeof(Job)
         self.storage = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
         self.jobs, self.capacity, self.watches = <Job*>cnp.PyArray_DATA(self.storage), capacity, watches
         self.kernel = <Kernel>PyCapsule_GetPointer(kernel, "kernel")
         self.threads = cpu.thread_count(share_of_cores)
-        self.owners, self.states, self.slots = [], [], []
+        self.owners, self.states, self.slots, self.watched = [], [], [], []
         if tensors is not None:
             self.tensor_type, self.parameter_type, self.unwrap, self.export = tensors
             if not callable(self.export):
@@ -198,6 +208,9 @@ cdef class Batch:
             return False
         if not (exported.device_type in (DL_CPU, DL_PINNED) or self.watches and exported.device_type == DL_CUDA):
             return False
+        self.last_device = <int64_t>exported.device_type << 32 | <uint32_t>exported.device_id
+        if self.wanted_device and self.last_device != self.wanted_device:
+            return False
         return describe_tensor(view, value, &exported, self.owners) and view.dtype != UNSUPPORTED
 
     cdef bint append(self, tuple entry, bint checked) except -1:
@@ -213,6 +226,9 @@ cdef class Batch:
         cdef int order[<int>MAX_AXES]
         cdef int64_t version = -1
         if slot.state_kind is not recipe.state_kind or (slot.dtypes[<int>WEIGHTS] == F64 and not self.watches):
+            return False
+        self.wanted_device = 0 if checked else slot.device
+        if not checked and self.watches != (slot.device != 0):
             return False
         if self.export is not None:
             if not (self.watches or param.is_cpu):
@@ -255,6 +271,11 @@ cdef class Batch:
         self.owners.append((recipe, coefficients))
         self.states.append(state)
         self.slots.append(slot)
+        if not self.watches:
+            slot.backend = "cpu"
+        else:
+            self.watched.append(entry)
+            slot.device = 0 if slot.direct is None else self.last_device
         self.count += 1
         return True
 
@@ -321,6 +342,18 @@ cdef class Batch:
     def suspects(self):
         """Groups of operands whose address ranges meet, one or more of them written."""
         return meeting_extents(self.jobs, self.count)
+
+    def table(self):
+        """The fields of a `Table`, for the entries that it watches."""
+        cdef cnp.ndarray addresses = np.empty((self.count, OPERANDS + SHARED_SUMS), np.int64)
+        cdef cnp.ndarray streams = np.empty(self.count, np.int64), extents = np.empty((self.count, EXTENTS), np.int64)
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            list_addresses(&self.jobs[index], <int64_t*>cnp.PyArray_GETPTR1(addresses, index))
+            list_extents(&self.jobs[index], <int64_t*>cnp.PyArray_GETPTR1(extents, index))
+            (<uint64_t*>cnp.PyArray_DATA(streams))[index] = self.jobs[index].stream
+        strided = [list_strides(&self.jobs[index]) for index in range(self.count)]
+        return self.watched, addresses, streams, extents, strided
 
     @property
     def totals(self):

@@ -94,6 +94,7 @@ class Portable:
     def add(self, entry: Entry) -> bool:
         self.jobs.append(Job(entry, self.plain))
         self.slots.append(entry[-1])
+        entry[-1].backend = "portable"
         return True
 
     @property

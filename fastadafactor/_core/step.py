@@ -1,6 +1,8 @@
 """One step of any of an optimizer's parameters."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from .._algorithms.base import Values
 from .._native.batch import Batch
 from .overlap import refuse_overlap
 from .protocols import Backend, Entry, FrontEnd, LaterSkips, Peers, Place, Skips
+from .table import Table
 from .tally import Tally
 
 
@@ -57,17 +60,31 @@ def distribute(entries: list[Entry], position: int, cpu: Batch, front: FrontEnd)
     others: dict[Place, Backend] = {}
     watcher = Batch(_native.optimizers.KERNEL, len(entries), front.tensors, watches=True)
     while position < len(entries):
+        if (declined := watcher.extend(entries, position)) > position:
+            position = cpu.extend(entries, declined)
+            continue
         entry, place = front.admit(entries[position])
-        if place is not None:
-            watcher.add(entry)
-            if place not in others:
+        if place is None or not (watcher.add(entry) and entry[-1].direct):
+            if place is not None and place not in others:
                 others[place] = place[0](*place[1:])
-        if not (cpu if place is None else others[place]).add(entry):
-            raise RuntimeError(f"{entry[-1].name}, its gradient or its state changed while it was being checked")
+            if not (cpu if place is None else others[place]).add(entry):
+                raise RuntimeError(f"{entry[-1].name}, its gradient or its state changed while it was being checked")
         position = cpu.extend(entries, position + 1)
     refuse_overlap(watcher)
+    backends = direct_backends(watcher) + list(others.values())
     # The CPU comes first, and only if it has work, since it must wait for any value that a device hands it.
-    return [cpu] * bool(cpu.slots or not others) + list(others.values())
+    return [cpu] * bool(cpu.slots or not backends) + backends
+
+
+def direct_backends(watcher: Batch) -> list[Backend]:
+    """For the entries that are reached by their addresses."""
+    if not watcher.slots:
+        return []
+    table = Table(*watcher.table())
+    groups: dict[tuple[Any, Any], list[int]] = defaultdict(list)
+    for row, (_, _, _, algorithm, slot) in enumerate(table.entries):
+        groups[slot.direct, algorithm].append(row)
+    return [each for (make, algorithm), rows in groups.items() if make for each in make(algorithm, table.among(rows))]
 
 
 def grad_squares(backends: Sequence[Backend]) -> Values:

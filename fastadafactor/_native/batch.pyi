@@ -1,7 +1,12 @@
+from collections.abc import Callable
 from typing import Any
 
 from .._algorithms.base import Algorithm, Part, Shape
-from .._core.protocols import Entry, Skips, Totals
+from .._checks import Array
+from .._core.protocols import Backend, Entry, Skips, Totals
+from .._core.table import Strided, Table
+
+DTYPE_CODES: dict[str, int]
 
 class Recipe:
     def __init__(self, algorithm: Algorithm) -> None: ...
@@ -12,13 +17,17 @@ class Slot:
     shard: Any
     whole: Any
     first_index: int
+    backend: str | None
+    direct: Callable[[Algorithm, Table], list[Backend]] | None
     parts: dict[str, Part]
     axes: tuple[int, ...]
     keys: list[str | None]
     def __init__(self, name: str, stream: int, squares: float = 0, probe: float = 0, trusted: bool = False) -> None: ...
     @property
     def remembered(self) -> tuple[float, float, bool]: ...
-    def fit(self, algorithm: Algorithm, shape: Shape, dtype: str, parts: dict[str, Part], axes: Shape) -> None: ...
+    def fit(
+        self, algorithm: Algorithm, shape: Shape, dtype: str, parts: dict[str, Part], axes: Shape, direct: object = None
+    ) -> None: ...
 
 class Batch:
     slots: list[Slot]
@@ -34,6 +43,7 @@ class Batch:
     def add(self, entry: Entry) -> bool: ...
     def add_viewed(self, entry: Entry) -> None: ...
     def suspects(self) -> list[list[tuple[int, int, tuple[int, int, Shape, Shape]]]]: ...
+    def table(self) -> tuple[list[Entry], Array, Array, Array, list[Strided]]: ...
     @property
     def totals(self) -> Totals: ...
     def set_totals(self, totals: Totals) -> None: ...

@@ -1,6 +1,7 @@
 """The `torch.optim.Optimizer` that every class is."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar, overload
 
 import numpy as np
@@ -149,6 +150,13 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
             raise backward.refusal("gradients are used before a GradScaler can unscale them; use bfloat16 instead")
         else:
             backward.end()
+
+    @property
+    def backends(self) -> dict[Tensor, str]:
+        """What took each parameter's last step: "cpu", "triton", "portable" or "offload". Loading state empties it."""
+        roster = self._stepper.roster
+        slots = zip(chain.from_iterable(roster.params), chain.from_iterable(roster.slots), strict=True)
+        return {param: slot.backend for param, slot in slots if slot.backend}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._backward:

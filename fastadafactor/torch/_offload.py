@@ -188,6 +188,7 @@ class Offload:
             self.host.ring(weights.device).reserve(load.size)
         self.jobs.append(job)
         self.slots.append(slot)
+        slot.backend = "offload"
         return True
 
     def load_for(self, device: torch.device, elements: int) -> Load:
