@@ -44,6 +44,12 @@ class InBackward:
         self.stepped: list[Tensor] = []
         self.used: dict[int, Algorithm] = {}  # by the group's number
 
+    def start_over(self, params: list[Tensor]) -> None:
+        """For a new run, after one that was interrupted, or after accelerate has swapped the parameters for shards."""
+        self.restart()
+        _hooks.release([param for param, _ in self.hooks.handles.values()] + params)
+        self.hooks.watch(params)
+
     def refusal(self, reason: str) -> RuntimeError:
         return RuntimeError(f"With in_backward=True, {reason}. {MOVED if self.stepped else 'No weight has moved'}")
 

@@ -94,6 +94,10 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
             options["lr"] = 0.0  # several of torch's schedulers end a little below 0
         return options
 
+    def _clip_by_default(self, limit: float | None) -> None:
+        """For a Trainer: the `max_grad_norm` of groups that have none. It reaches no checkpoint."""
+        self._fixed["max_grad_norm"] = limit
+
     def _adopt(self, group: Group, replaced: Group | None = None) -> Group:
         """The group as it is kept, with its options checked and in plain Python values."""
         for name in PLACEMENT_DEFAULTS.keys() & group.keys():
