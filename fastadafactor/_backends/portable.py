@@ -1,12 +1,12 @@
 """A step in array operations, for what the Cython kernels cannot take: other devices, and float64.
 
-Its arrays are NumPy's, and torch/_portable.py makes them tensors. What is small is computed for all parameters at once,
-in vectors with an element for each. No value is read back from a device, so a skip is decided there.
+Its arrays are NumPy's, and torch/_portable.py makes them tensors. Coefficients and totals are vectors with an element
+for each parameter. No value is read back from a device, so a skip is decided there.
 """
 
 import math
-from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,38 +16,11 @@ from .._core.protocols import Entry, LaterSkips, Skips, Totals
 from .._native.batch import Slot
 from .._native.constants import BAD_GRADIENT, BAD_NORM, BAD_UPDATE, BAD_WEIGHTS, STEPPED
 from . import rounding
+from .stacks import Stack, stacked
 from .strips import Index, cut, strips
 
-TOTALS = ("grad", "param", "update")
+FULL_SIZE_ROLES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 HASHED_WEIGHTS = 2048
-
-
-class Job:
-    """One parameter. Its arrays have at least one axis, and the factored statistics have all of the parameter's."""
-
-    def __init__(self, entry: Entry, plain: Callable[[Values], Values]) -> None:
-        param, grad, state, _, slot = entry
-        weights = plain(param)
-        self.slot, self.given_state = slot, state or {}
-        self.weights, self.grad = (array if array.ndim else array[None] for array in (weights, grad))
-        self.whole_shape = slot.shard.shape if slot.shard else tuple(weights.shape)
-        self.state: Named = {}
-        self.statistics: Named = {}
-        self.step = self.given_state["step"] if "step" in slot.parts else 0
-        self.rms = self.given_state["RMS"] if "RMS" in slot.parts else None
-        for key, part in slot.parts.items():
-            if part.role in ("step", "rms"):
-                continue
-            array = plain(self.given_state[key])
-            if part.lost_axis is not None:
-                lacks_axis = array.ndim < weights.ndim
-                self.statistics[part.role] = array[(slice(None),) * part.lost_axis + (None,)] if lacks_axis else array
-            else:
-                self.state[part.role] = array if array.ndim else array[None]
-        self.k: Named = {}
-        self.sums: list[Values] = []  # along each row, along each column, and a share of the mean row statistic
-        self.new_statistics: Named = {}
-        self.factors: Named = {}
 
 
 class Portable:
@@ -56,11 +29,12 @@ class Portable:
     xp: Any = np
     strip = 1 << 16  # elements
     on_host = True
+    # For what is computed beside other parameters. How that rounds depends on which they are, and must not show.
+    widest: Any = np.float64
 
     def __init__(self, algorithm: Algorithm, dtype: Any) -> None:
         self.algorithm, self.dtype = algorithm, dtype
-        self.jobs: list[Job] = []
-        self.slots: list[Slot] = []
+        self.entries: list[Entry] = []
         self.grad_scale: Values = algorithm.grad_scale
         self.norm: Values = None  # of all gradients, when clipping
         self.sums: Named = {}
@@ -83,8 +57,12 @@ class Portable:
     def put(self, target: Values, values: Values) -> None:
         target[...] = values
 
-    def square_sum(self, values: Values) -> Values:
-        return (values * values).sum()
+    def put_each(self, targets: list[Values], values: Values) -> None:
+        for target, own in zip(targets, values, strict=True):
+            self.put(target, own)
+
+    def square_sums(self, stack: Stack, values: Values) -> Values:
+        return self.summed(stack, (values * values).reshape(stack.count, math.prod(values.shape[1:])), 1)[:, 0]
 
     def report(self, outcomes: Values) -> Skips | LaterSkips:
         return [(slot.name, outcome) for slot, outcome in zip(self.slots, outcomes.tolist(), strict=True) if outcome]
@@ -92,66 +70,75 @@ class Portable:
     # The phases.
 
     def add(self, entry: Entry) -> bool:
-        self.jobs.append(Job(entry, self.plain))
-        self.slots.append(entry[-1])
+        self.entries.append(entry)
         entry[-1].backend = "portable"
         return True
 
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        with self.quietly():
+            return list(stacked(self.entries, self.plain, self.strip))
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return [slot for stack in self.stacks for slot in stack.slots]
+
     @property
     def totals(self) -> Totals:
-        return {
-            name: np.array(self.sums[name].tolist() if name in self.sums else [0.0] * len(self.jobs)) for name in TOTALS
-        }
+        zeros = np.zeros(len(self.entries))
+        return {name: np.array(self.sums.get(name, zeros).tolist()) for name in ("grad", "param", "update")}
 
     def set_totals(self, totals: Totals) -> None:
         self.sums = {name: self.converted(values) for name, values in totals.items()}
 
     def measure(self) -> None:
         with self.quietly():
-            squares = [
-                [self.square_sum(self.widened(job.grad, index)) for index in self.strips(job)] for job in self.jobs
-            ]
-            self.sums["grad"] = self.added(squares)
+            self.sums["grad"] = self.joined([self.squares_of(stack, "grad") for stack in self.stacks])
 
     def add_grad_squares(self, total: Values) -> Values:
         with self.quietly():
             return self.sums["grad"].sum() + self.converted(total)
 
     def clip(self, grad_squares: Values) -> None:
+        xp, limit = self.xp, self.algorithm.options["max_grad_norm"]
         with self.quietly():
-            norm, limit = self.xp.sqrt(self.converted(grad_squares)), self.algorithm.options["max_grad_norm"]
-            self.norm = norm
+            self.norm = norm = xp.sqrt(self.converted(grad_squares))
             if limit is not None:
-                scale = self.xp.where((norm > limit) & self.xp.isfinite(norm), limit / norm, 1.0)
-                self.grad_scale = scale * self.grad_scale
+                self.grad_scale = xp.where((norm > limit) & xp.isfinite(norm), limit / norm, 1.0) * self.grad_scale
 
     def gather(self) -> None:
         algorithm = self.algorithm
         with self.quietly():
-            self.steps = self.xp.stack([self.converted(job.step) for job in self.jobs]) + 1
-            self.k = algorithm.constants | algorithm.schedule(self.steps, self.xp)
-            if self.dtype == self.xp.float64:
-                self.k |= algorithm.float64_constants
+            self.steps = self.xp.concatenate([self.steps_taken(stack) for stack in self.stacks]) + 1
+            self.k = algorithm.constants | dict(algorithm.float64_constants if self.dtype == self.xp.float64 else {})
+            for name, values in algorithm.schedule(self.steps, self.xp).items():
+                self.k[name] = self.converted(values) if hasattr(values, "shape") else values
             self.share_out(self.k)
-            self.sums["grad"] = self.added([self.gather_squares(job) for job in self.jobs])
-            self.sums["param"] = self.added([self.weight_squares(job) for job in self.jobs])
+            self.sums["grad"] = self.joined([self.gather_squares(stack) for stack in self.stacks])
+            reads_weights = algorithm.needs_weight_norm or "rms" in self.stacks[0].members
+            self.sums["param"] = self.joined([self.squares_of(s, "weights") for s in self.stacks if reads_weights])
 
     def combine(self) -> None:
         with self.quietly():
-            self.sums["update"] = self.added([self.update_squares(job) for job in self.jobs])
+            measures = not self.algorithm.elementwise
+            self.sums["update"] = self.joined([self.update_squares(stack) for stack in self.stacks if measures])
 
     def apply(self) -> Skips | LaterSkips:
-        xp, options = self.xp, self.algorithm.options
+        options = self.algorithm.options
         with self.quietly():
-            sizes = self.converted([max(math.prod(job.whole_shape), 1) for job in self.jobs])
+            sizes = [max(math.prod(stack.whole_shape), 1) for stack in self.stacks for _ in stack.slots]
+            self.share_out(self.algorithm.rates(self.k, self.sums, self.converted(sizes), self.xp))
             outcomes = self.outcomes()
             steps = outcomes == STEPPED
-            self.share_out(self.algorithm.rates(self.k, self.sums, sizes, xp))
-            dithers = options["rounding"] == "stochastic" and any(job.weights.itemsize == 2 for job in self.jobs)
-            keys = self.noise_keys() if dithers or options["state_dtype"] else [None] * len(self.jobs)
-            for job, job_steps, key in zip(self.jobs, steps.tolist() if self.on_host else steps, keys, strict=True):
-                if job_steps is not False:
-                    self.update(job, job_steps, key)
+            narrow = any(stack.members["weights"][0].itemsize == 2 for stack in self.stacks)
+            keys = (
+                self.noise_keys()
+                if (narrow and options["rounding"] == "stochastic") or options["state_dtype"]
+                else None
+            )
+            all_step = self.on_host and bool(steps.all())
+            for stack in self.stacks:
+                self.update(stack, None if all_step else stack.own(steps), None if keys is None else keys[stack.place])
             return self.report(outcomes)
 
     def run(self) -> Skips | LaterSkips:
@@ -161,79 +148,89 @@ class Portable:
 
     # Their parts.
 
-    def strips(self, job: Job) -> Iterator[Index]:
-        return strips(tuple(job.weights.shape), self.strip)
+    def read(self, stack: Stack, role: str, index: Index = (), dtype: Any = None) -> Values:
+        arrays = stack.members[role]
+        return self.converted(cut(arrays[0][None] if stack.count == 1 else self.xp.stack(arrays), index), dtype)
 
-    def widened(self, array: Values, index: Index) -> Values:
-        return self.converted(cut(array, index))
+    def write(self, stack: Stack, role: str, index: Index, values: Values) -> None:
+        arrays = stack.members[role]
+        if index:
+            self.put(cut(arrays[0][None], index), values)
+        else:
+            self.put_each(arrays, values.reshape(stack.count, *arrays[0].shape))
 
-    def gradient(self, job: Job, index: Index) -> Values:
-        grad = self.widened(job.grad, index)
+    def gradient(self, stack: Stack, index: Index) -> Values:
+        grad = self.read(stack, "grad", index)
         return grad if isinstance(self.grad_scale, float) and self.grad_scale == 1 else grad * self.grad_scale
 
-    def added(self, terms: list[list[Values]]) -> Values:
-        """A vector with each job's sum."""
-        if not any(terms):
-            return self.converted([0.0] * len(terms))
-        return self.xp.stack([own[0] if len(own) == 1 else self.xp.stack(own).sum() for own in terms])
+    def steps_taken(self, stack: Stack) -> Values:
+        counts = stack.members.get("step", [0] * stack.count)
+        return (
+            self.converted(counts, self.widest)
+            if isinstance(counts[0], int)
+            else self.read(stack, "step", (), self.widest)
+        )
+
+    def summed(self, stack: Stack, values: Values, axis: int) -> Values:
+        return self.converted(values.sum(axis, keepdims=True, dtype=self.widest if stack.is_small else None))
+
+    def joined(self, terms: list[list[Values]]) -> Values:
+        """Each parameter's sum, from each stack's terms."""
+        if not terms:
+            return self.converted([0.0] * len(self.entries))
+        return self.xp.concatenate([own[0] if len(own) == 1 else self.xp.stack(own).sum(0) for own in terms])
 
     def share_out(self, coefficients: Named) -> None:
-        for name, values in coefficients.items():
-            for job, value in zip(
-                self.jobs, values if hasattr(values, "shape") else [values] * len(self.jobs), strict=True
-            ):
-                job.k[name] = value
+        for stack in self.stacks:
+            stack.k |= {name: stack.own(values) for name, values in coefficients.items()}
 
-    def gather_squares(self, job: Job) -> list[Values]:
-        if not job.statistics:
-            return [self.square_sum(self.gradient(job, index)) for index in self.strips(job)]
-        row_axis, column_axis = job.slot.axes
-        for index in self.strips(job):
-            grad = self.gradient(job, index)
+    def squares_of(self, stack: Stack, role: str) -> list[Values]:
+        return [self.square_sums(stack, self.read(stack, role, index)) for index in stack.indices]
+
+    def old_statistics(self, stack: Stack) -> Named:
+        lost_axes = zip(FACTORED_ROLES, reversed(stack.axes), strict=False)
+        return {role: self.read(stack, role).reshape(stack.shape_without(axis)) for role, axis in lost_axes}
+
+    def gather_squares(self, stack: Stack) -> list[Values]:
+        if not stack.axes:
+            return [self.square_sums(stack, self.gradient(stack, index)) for index in stack.indices]
+        (row_axis, column_axis), stack.statistics = stack.axes, self.old_statistics(stack)
+        for index in stack.indices:
+            grad = self.gradient(stack, index)
             squares = grad * grad
-            sums = [squares.sum(axis, keepdims=True) for axis in (column_axis, row_axis)]
-            if not index:
-                job.sums = sums
-                break
-            job.sums = job.sums or [self.xp.zeros_like(job.statistics[role]) for role in FACTORED_ROLES]
-            for total, part in zip(job.sums, sums, strict=True):
+            sums = [self.summed(stack, squares, axis) for axis in (column_axis, row_axis)]
+            stack.sums = sums if not index else stack.sums or list(map(self.xp.zeros_like, stack.statistics.values()))
+            for total, part in zip(stack.sums, sums, strict=True) if index else ():
                 self.put(cut(total, index), cut(total, index) + part)
-        squares = job.sums[0].sum(row_axis, keepdims=True)
-        old_rows = job.statistics["exp_avg_sq_row"].sum(row_axis, keepdims=True) * job.weights.shape[column_axis]
-        area = max(job.whole_shape[row_axis] * job.whole_shape[column_axis], 1)
-        job.sums.append(average(job.k, "beta2", old_rows, squares) / area)
-        for position, buffer in enumerate(job.slot.shard[1:] if job.slot.shard else ()):
+        row_sums, columns = stack.sums[0], stack.shape[column_axis - 1]
+        new_rows = average(stack.k, "beta2", stack.statistics["exp_avg_sq_row"] * columns, row_sums)
+        area = math.prod(stack.whole_shape[axis - 1] for axis in stack.axes)
+        stack.sums.append(self.summed(stack, new_rows, row_axis) / max(area, 1))
+        for position, buffer in enumerate(stack.slots[0].shard[1:] if stack.slots[0].shard else ()):
             if buffer is not None:
-                self.put(buffer, job.sums[position])
-                job.sums[position] = buffer
-        return [squares.sum()]
+                self.put(buffer, stack.sums[position][0])
+                stack.sums[position] = buffer[None]
+        return [self.summed(stack, row_sums.reshape(stack.count, math.prod(row_sums.shape[1:])), 1)[:, 0]]
 
-    def weight_squares(self, job: Job) -> list[Values]:
-        if not self.algorithm.needs_weight_norm and job.rms is None:
-            return []
-        return [self.square_sum(self.widened(job.weights, index)) for index in self.strips(job)]
-
-    def update_squares(self, job: Job) -> list[Values]:
-        if self.algorithm.elementwise:
-            return []
-        if job.statistics:
-            rows, columns = (max(job.whole_shape[axis], 1) for axis in job.slot.axes)
-            job.new_statistics = dict(job.statistics)
-            means = job.sums[0] / columns, job.sums[1] / rows, job.sums[2]
-            job.factors = self.algorithm.factor(job.k, job.new_statistics, *means)  # type: ignore[attr-defined]
+    def update_squares(self, stack: Stack) -> list[Values]:
+        if stack.axes:
+            rows, columns = (max(stack.whole_shape[axis - 1], 1) for axis in stack.axes)
+            means = stack.sums[0] / columns, stack.sums[1] / rows, stack.sums[2]
+            stack.factors = self.algorithm.factor(stack.k, stack.statistics, *means)  # type: ignore[attr-defined]
         terms = []
-        for index in self.strips(job):
+        for index in stack.indices:
             # A factored direction reads neither the weights nor the momentum.
-            weights, state = (None, {}) if job.factors else self.operands(job, index)
-            terms.append(self.square_sum(self.direction(job, index, weights, state)))
+            weights, state = (None, {}) if stack.axes else self.operands(stack, index)
+            terms.append(self.square_sums(stack, self.direction(stack, index, weights, state)))
         return terms
 
-    def operands(self, job: Job, index: Index) -> tuple[Values, Named]:
-        return self.widened(job.weights, index), {role: self.widened(array, index) for role, array in job.state.items()}
+    def operands(self, stack: Stack, index: Index) -> tuple[Values, Named]:
+        state = {role: self.read(stack, role, index) for role in FULL_SIZE_ROLES if role in stack.members}
+        return self.read(stack, "weights", index), state
 
-    def direction(self, job: Job, index: Index, weights: Values, state: Named) -> Values:
-        k = job.k | {name: cut(factor, index) for name, factor in job.factors.items()}
-        return self.algorithm.direction(k, weights, self.gradient(job, index), state, self.xp)
+    def direction(self, stack: Stack, index: Index, weights: Values, state: Named) -> Values:
+        k = stack.k | {name: cut(factor, index) for name, factor in stack.factors.items()}
+        return self.algorithm.direction(k, weights, self.gradient(stack, index), state, self.xp)
 
     def outcomes(self) -> Values:
         """Any NaN, infinity or overflow has spread to the totals."""
@@ -251,37 +248,49 @@ class Portable:
         self.counters = self.count_up(rounding.counters_needed(self.strip)) * rounding.GOLDEN_RATIO
         keys = self.converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], xp.int32)
         hashes = []
-        for job in self.jobs:
-            first = cut(job.weights, next(strips(tuple(job.weights.shape), HASHED_WEIGHTS)))
-            bits = self.converted(first, xp.float32).reshape(-1).view(xp.int32)
-            hashes.append(((bits >> 13) * self.counters[1 : len(bits) + 1]).sum(dtype=xp.int32))
+        for stack in self.stacks:
+            first = self.read(
+                stack, "weights", stack.with_first_axis(next(strips(stack.shape, HASHED_WEIGHTS))), xp.float32
+            )
+            bits = first.reshape(stack.count, math.prod(first.shape[1:])).view(xp.int32)
+            hashes.append(((bits >> 13) * self.counters[1 : bits.shape[1] + 1]).sum(1, dtype=xp.int32))
         for data in (self.steps, self.sums["grad"]):
             keys = rounding.mixed(keys + self.converted(data, xp.float32).view(xp.int32))
-        return rounding.mixed(keys + xp.stack(hashes))
+        return rounding.mixed(keys + xp.concatenate(hashes))
 
-    def update(self, job: Job, steps: Values, key: Values) -> None:
-        """`steps` is True, or else the device's own verdict."""
-        xp, stochastic = self.xp, self.algorithm.options["rounding"] == "stochastic"
+    def update(self, stack: Stack, steps: Values, keys: Values) -> None:
+        """`steps` says which parameters do, and is None if all are known to."""
+        xp, members, stochastic = self.xp, stack.members, self.algorithm.options["rounding"] == "stochastic"
 
-        def write(target: Values, old: Values, new: Values, noise: Values = None) -> None:
-            new = new if steps is True else xp.where(steps, new, old)
-            if noise is not None and target.itemsize == 2:
+        def store(role: str, index: Index, old: Values, new: Values, noise: Values = None) -> None:
+            new = new if steps is None else xp.where(steps, new, old)
+            if noise is not None and (target := members[role][0]).itemsize == 2:
                 new = rounding.rounded(self.converted(new, xp.float32), target.dtype == xp.float16, noise, xp)
-            self.put(target, new)
+            self.write(stack, role, index, new)
 
-        for number, index in enumerate(self.strips(job)):
-            weights, old_state = self.operands(job, index)
+        for number, index in enumerate(stack.indices):
+            weights, old_state = self.operands(stack, index)
             state = dict(old_state)
-            change = self.algorithm.change(job.k, weights, self.direction(job, index, weights, state), state)
-            noise = None if key is None else rounding.noise_for(weights.shape, key + number, self.counters)
-            write(cut(job.weights, index), weights, weights - change, noise if stochastic else None)
-            for role, array in job.state.items():
-                write(cut(array, index), old_state[role], state[role], noise)
-        for role, array in job.statistics.items():
-            write(array, array, job.new_statistics[role])
-        if job.rms is not None:
-            write(job.rms, job.rms, job.k["rms"])
-        if not isinstance(job.step, int):
-            self.put(job.step, job.step + steps)
-        elif "step" in job.slot.parts:
-            job.given_state["step"] = job.step + 1
+            change = self.algorithm.change(stack.k, weights, self.direction(stack, index, weights, state), state)
+            noise = None if keys is None else rounding.noise_for(tuple(weights.shape), keys + number, self.counters)
+            if steps is None and stack.count == 1 and members["weights"][0].dtype == self.dtype:
+                weights -= change  # they were not copied
+            else:
+                store("weights", index, weights, weights - change, noise if stochastic else None)
+            for role, values in state.items():
+                store(role, index, old_state[role], values, noise)
+        old_statistics = stack.statistics if steps is None else self.old_statistics(stack)
+        for role, values in stack.statistics.items():
+            store(role, (), old_statistics[role], values)
+        if "rms" in members:
+            store("rms", (), None if steps is None else self.read(stack, "rms").reshape(steps.shape), stack.k["rms"])
+        if "step" in members:
+            self.count_steps(stack, 1 if steps is None else steps.reshape(-1))
+
+    def count_steps(self, stack: Stack, taken: Values) -> None:
+        counts = self.steps[stack.place] - 1 + taken
+        if isinstance(stack.members["step"][0], int):
+            for state, count in zip(stack.states, counts.tolist(), strict=True):
+                state["step"] = int(count)
+        else:
+            self.write(stack, "step", (), self.converted(counts, self.xp.float32))

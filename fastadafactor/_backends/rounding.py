@@ -21,14 +21,14 @@ def counters_needed(size: int) -> int:
     return 2 * WIDTH + size // WIDTH + 1
 
 
-def noise_for(shape: tuple[int, ...], key: Values, counters: Values) -> Values:
-    """16 uniform bits for each element: a hash for its row plus a hash for its column, which is one full-size sum."""
-    size = math.prod(shape)
+def noise_for(shape: tuple[int, ...], keys: Values, counters: Values) -> Values:
+    """16 uniform bits for each element of a stack: a hash for its row plus one for its column, in one full-size sum."""
+    size = math.prod(shape[1:])
     width = max(min(size, WIDTH), 1)
-    lines = mixed(counters[: width - size // -width] + key) >> 16
-    noise = lines[width:, None] + lines[:width]
+    lines = mixed(counters[: width - size // -width] + keys[:, None]) >> 16
+    noise = lines[:, width:, None] + lines[:, None, :width]
     noise &= 0xFFFF
-    return noise.reshape(-1)[:size].reshape(shape)
+    return noise.reshape(shape[0], math.prod(noise.shape[1:]))[:, :size].reshape(shape)
 
 
 def rounded(values: Values, to_float16: bool, noise: Values, xp: Any) -> Values:

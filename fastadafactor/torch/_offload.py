@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._algorithms.base import Algorithm, Part, Values
 from .._backends.strips import Index, cut, strips
-from .._checks import FLOAT32_MAX
+from .._checks import FLOAT32_MAX, Array
 from .._core import step as core
 from .._core.protocols import Entry, Place, Skips, State, Totals
 from .._native.batch import Slot
@@ -49,6 +49,21 @@ def dense_strides(tensor: Tensor, keeps_order: bool) -> tuple[int, ...]:
     return torch.empty_like(
         torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), memory_format=order
     ).stride()
+
+
+def gradient_squares(grads: list[Tensor]) -> Array:
+    """Each one's sum of squares, found where it lies."""
+    squares = np.zeros(len(grads))
+    kinds: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor]]] = {}
+    for number, grad in enumerate(grads):
+        # A float32 norm on the CPU drifts with its length.
+        indices = strips(tuple(grad.shape), grad.numel() if grad.is_cuda else LEAST_PIECE)
+        kinds.setdefault((grad.device, grad.dtype), []).extend((number, cut(grad, index)) for index in indices)
+    for kind in kinds.values():
+        numbers, parts = zip(*kind, strict=True)
+        norms = torch.stack(torch._foreach_norm(parts, 2, dtype=arithmetic_dtype(parts[0])))
+        np.add.at(squares, list(numbers), norms.cpu().double().square().numpy())
+    return squares
 
 
 class Host:
@@ -207,16 +222,7 @@ class Offload:
         self.squares = totals["grad"]
 
     def measure(self) -> None:
-        self.squares = np.zeros(len(self.jobs))
-        kinds: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor]]] = {}
-        for number, job in enumerate(self.jobs):
-            # A float32 norm on the CPU drifts with its length.
-            indices = strips(tuple(job.grad.shape), job.grad.numel() if job.grad.is_cuda else LEAST_PIECE)
-            kinds.setdefault((job.grad.device, job.grad.dtype), []).extend((number, cut(job.grad, i)) for i in indices)
-        for parts in kinds.values():
-            numbers, grads = zip(*parts, strict=True)
-            norms = torch.stack(torch._foreach_norm(grads, 2, dtype=arithmetic_dtype(grads[0])))
-            np.add.at(self.squares, list(numbers), norms.cpu().double().square().numpy())
+        self.squares = gradient_squares([job.grad for job in self.jobs])
 
     def add_grad_squares(self, total: Values) -> Values:
         return float(total) + float(self.squares.sum())

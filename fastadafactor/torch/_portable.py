@@ -8,11 +8,14 @@ from torch import Tensor
 
 from .._algorithms.base import Algorithm, Values
 from .._backends.portable import Portable
+from .._backends.stacks import Stack
 from .._core.protocols import LaterSkips, Skips
 from ._tensors import has_own_memory, real
 
 # In elements. A strip that fits a CPU's cache is too small to keep a GPU busy.
 HOST_STRIP, DEVICE_STRIP = 1 << 18, 1 << 22
+# A norm along such rows spares a temporary. Along longer ones it drifts, and along shorter ones it is slow.
+NORMED_WIDTHS = range(32, 8193)
 
 
 class Outcomes:
@@ -39,6 +42,7 @@ class PortableTensors(Portable):
     def __init__(self, algorithm: Algorithm, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(algorithm, dtype)
         self.device, self.on_host = device, device.type == "cpu"
+        self.widest = torch.float32 if device.type == "mps" else torch.float64
         self.strip = HOST_STRIP if self.on_host else DEVICE_STRIP
 
     def quietly(self) -> AbstractContextManager[object]:
@@ -60,6 +64,14 @@ class PortableTensors(Portable):
 
     def put(self, target: Values, values: Values) -> None:
         target.copy_(values)
+
+    def put_each(self, targets: list[Values], values: Values) -> None:
+        torch._foreach_copy_(targets, values.to(targets[0].dtype).unbind())
+
+    def square_sums(self, stack: Stack, values: Values) -> Values:
+        if not stack.is_small and values.shape[-1] in NORMED_WIDTHS:
+            values = torch.linalg.vector_norm(values, dim=-1)
+        return super().square_sums(stack, values)
 
     def report(self, outcomes: Values) -> Skips | LaterSkips:
         if outcomes.is_meta or not has_own_memory(outcomes):  # there are no values

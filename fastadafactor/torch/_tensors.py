@@ -49,7 +49,9 @@ def check_memory(name: str, tensor: Tensor) -> None:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, but is {kind}; sparse ones are not supported")
     if tensor.numel() and (tensor.is_cpu or tensor.is_cuda) and has_own_memory(tensor):
-        reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        reach = tensor.numel() - 1
+        if not tensor.is_contiguous():
+            reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
         needed, held = (tensor.storage_offset() + reach + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
         if held < needed:
             raise ValueError(
@@ -90,5 +92,5 @@ def readable_gradient(name: str, weights: Tensor, grad: Tensor, algorithm: Algor
         raise ValueError(f"{name} must have shape {tuple(weights.shape)}, but got {tuple(grad.shape)}")
     if grad.device != device:
         raise ValueError(f"{name} must be on '{device}', but is on '{grad.device}'")
-    grad = real(grad.detach().resolve_conj().resolve_neg())
+    grad = real((grad.detach() if grad.requires_grad else grad).resolve_conj().resolve_neg())
     return grad if grad.dtype in FLOATS else grad.float()

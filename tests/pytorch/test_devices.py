@@ -277,3 +277,23 @@ def test_temporaries_stay_under_256_mb_on_a_large_embedding(kind):
         MALLOC_MMAP_THRESHOLD_="1000000",
     )
     assert int(result.stdout) < 256e6
+
+
+@pytest.mark.parametrize("kind", [Adafactor, AdamW, ft.Lamb])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_parameter_steps_alike_whichever_share_its_stack(portable, kind, dtype):
+    def run(together):
+        params = parameters(dtype, [(8, 60), (60,), (4, 3, 3, 3), ()] * 20)
+        optimizer = kind(params, lr=0.1)
+        for seed in (1, 2):
+            set_gradients(params, seed)
+            grads = [param.grad for param in params]
+            grads[4].mul_(torch.nan if seed == 1 else 1)
+            for chosen in [range(80)] if together else [[index] for index in range(80)]:
+                for index, param in enumerate(params):
+                    param.grad = grads[index] if index in chosen else None
+                with warnings.catch_warnings(action="ignore"):
+                    optimizer.step()
+        return params, optimizer.state_dict()["state"], optimizer.skipped
+
+    assert_equal(run(True), run(False))
