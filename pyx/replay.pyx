@@ -4,13 +4,23 @@ from cpython.object cimport PyObject, PyObject_GenericGetAttr, PyTypeObject
 from extents cimport Extent, strided_extent
 
 from collections import namedtuple
+from math import isclose
 from mmap import mmap
+from threading import Lock
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 
 cnp.import_array()
 
 cdef extern from "Python.h":
     PyObject* _PyType_Lookup(PyTypeObject* kind, object name)
+
+cdef enum:
+    MOST_PLANS = 128
+    SMALL_CALL = 1 << 18  # elements below which a trace takes longer than plain NumPy
+    TURNOVER = 256  # small calls that find the cache full, for each one that is traced
+
+MOST_VARIANTS = 32  # for one set of shapes; a function that needs more would spend its time on tracing
+cdef double LARGEST_SCALAR = 1e9
 
 
 class Unknown:
@@ -97,7 +107,7 @@ cdef bint has_type(object value, object wanted):
     return array.descr is dtype or array.descr == dtype
 
 
-def shapes_hash(tuple args, dict kwargs):
+cdef object shapes_hash(tuple args, dict kwargs):
     """A hash of the shapes and dtypes of the arrays among a call's arguments."""
     cdef size_t result = len(args)
     cdef int axis
@@ -117,7 +127,7 @@ cdef object call(object function, tuple slots, list values):
     return function(*[values[<Py_ssize_t>slot] for slot in slots])
 
 
-def run(list steps, list slots, tuple args, dict kwargs):
+cpdef list run(list steps, list slots, tuple args, dict kwargs):
     """A copy of the slots, filled by the steps, or None at the first result that is not as expected.
 
     The first two slots take the call's arguments. A step is a function, its operands' slots, its result's slot and what
@@ -139,6 +149,79 @@ def run(list steps, list slots, tuple args, dict kwargs):
             return None
         values[<Py_ssize_t>target] = result
     return values
+
+
+cdef bint is_small(tuple args, dict kwargs):
+    """Whether the arrays among a call's arguments are small, and none has 16 bits, whose sums would need a plan."""
+    cdef Py_ssize_t size = 0
+    for value in (*args, *kwargs.values()):
+        if type(value) is cnp.ndarray:
+            size += SMALL_CALL if cnp.PyArray_ITEMSIZE(value) == 2 else cnp.PyArray_SIZE(value)
+    return size < SMALL_CALL
+
+
+cdef class Plans:
+    """A function's plans, oldest first, by the shapes of its arguments."""
+
+    cdef dict by_shapes
+    cdef object lock
+    cdef readonly Py_ssize_t hits, misses, count
+    cdef Py_ssize_t turned_away
+    cdef bint widens
+
+    def __cinit__(self):
+        self.by_shapes, self.lock = {}, Lock()
+
+    cdef tuple variants(self, tuple args, dict kwargs):
+        return self.by_shapes.get(shapes_hash(args, kwargs), ())
+
+    def find(self, tuple args, dict kwargs):
+        """The call's plan and the values of its slots, or None twice."""
+        for plan in self.variants(args, kwargs):
+            values = run(plan.reads, plan.slots, args, kwargs)
+            if values is not None:
+                self.hits += 1
+                return plan, values
+        return None, None
+
+    def is_crowded(self, tuple args, dict kwargs):
+        """Whether the call has no plan, and its shapes have no room for another."""
+        variants = self.variants(args, kwargs)
+        return len(variants) >= MOST_VARIANTS and not any(plan.match(args, kwargs) for plan in variants)
+
+    def admits(self, tuple args, dict kwargs):
+        """Whether to trace a call that has no plan. With more shapes than fit, every call would be such a one."""
+        if len(self.variants(args, kwargs)) >= MOST_VARIANTS:
+            return False
+        if self.count < MOST_PLANS or self.widens or not is_small(args, kwargs):
+            return True
+        self.turned_away += 1
+        return self.turned_away % TURNOVER == 0
+
+    def add(self, plan, tuple args, dict kwargs):
+        with self.lock:
+            self.widens |= plan.widens
+            self.by_shapes[shapes_hash(args, kwargs)] = self.variants(args, kwargs) + (plan,)
+            self.misses, self.count = self.misses + 1, self.count + 1
+            while self.count > MOST_PLANS:
+                dropped = self.by_shapes.pop(next(iter(self.by_shapes)))
+                self.count -= len(dropped)
+
+
+def check_scalars(dict values, list scalars, tuple constants, tuple equal):
+    """Turns a formula's scalars into floats, in place. Says why they do not suit its kernel, or returns ""."""
+    cdef double number
+    for index in scalars:
+        values[index] = number = float(values[index])
+        if not abs(number) <= LARGEST_SCALAR:
+            return f"it has the scalar {values[index]}"
+    for index, constant in constants:
+        if not isclose(values[index], constant.value, rel_tol=constant.tolerance):
+            return f"it has {values[index]:g} in place of {constant.value:g}"
+    for first, second in equal:
+        if values[first] != values[second]:
+            return f"it has both {values[first]:g} and {values[second]:g} in place of one scalar"
+    return ""
 
 
 cdef bint is_mapped(object owner):

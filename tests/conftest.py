@@ -23,3 +23,9 @@ def isa(request):
 def default_threads():
     yield
     fa.set_num_threads(None)
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    """`fa.fuse` takes its kernels even where NumPy is faster, so that small arrays test them."""
+    monkeypatch.setattr(fa.graph.plan, "_loss", lambda *_: "")

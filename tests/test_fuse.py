@@ -36,6 +36,8 @@ from .formulas import (
 )
 from .support import bfloat16, normal, unaligned
 
+pytestmark = pytest.mark.usefixtures("always_fused")
+
 SIZES = [(4, 4), (300, 300)]  # on one thread and on several
 Pair = namedtuple("Pair", "first second")
 GLOBALS = {}

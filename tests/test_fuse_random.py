@@ -13,6 +13,8 @@ import fastadafactor as fa
 from .formulas import adam, adam_in_place, assert_alike, check, gelu, lamb, layer_norm, rules_in, state, with_a_rule
 from .support import bfloat16, normal, unaligned
 
+pytestmark = pytest.mark.usefixtures("always_fused")
+
 DTYPES = [np.float32, np.float64, np.float16, bfloat16, np.int32, np.uint8, np.bool_, np.complex64, ">f4"]
 LAYOUTS = {
     "dense": lambda x: x,

@@ -12,6 +12,8 @@ import fastadafactor as fa
 from .formulas import adam, adam_in_place, assert_alike, check, gelu, lamb, layer, layer_norm, state
 from .support import assert_same_bits, assert_same_for_any_thread_count, bfloat16, normal
 
+pytestmark = pytest.mark.usefixtures("always_fused")
+
 LAMB, RAISED = "LambNextMVWithDecay", "RaiseReductionPrecision"
 C = math.sqrt(2 / math.pi)
 
@@ -170,6 +172,31 @@ def test_an_overflow_is_seen_wherever_it_lies(isa, function, position):
 @pytest.mark.parametrize("key", [np.s_[:, :64], np.s_[::-1, ::2]])
 def test_strided_operands(function, rule, key):
     assert check(function, lambda: [array[key] for array in state((2, 128))]) == rule
+
+
+@pytest.mark.parametrize("function", [adam, lamb])
+@pytest.mark.parametrize(
+    ("shape", "key"),
+    [
+        (5001, np.s_[::-2]),
+        ((613, 778), np.s_[:, :389]),
+        ((3, 5000), np.s_[::2, 7:]),
+        ((3000, 4), np.s_[:, 1:3]),
+        ((3000, 4), np.s_[:, :1]),
+        ((9, 8, 7, 40), np.s_[::-1, 1::2, None, 2:, ::3]),
+    ],
+)
+def test_strided_operands_across_pieces(isa, function, shape, key):
+    assert check(function, lambda: [array[key] for array in state(shape)]) != "none"
+    g, *rest = (array[key] for array in state(shape))
+    assert check(function, lambda: [g, *map(np.copy, rest)]) != "none"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_the_statistics_of_a_layer_norm_own_their_memory(dtype):
+    function = formula("x", f"{NORMALIZED}, {MEAN}, {VAR}")
+    assert check(function, lambda: layer(dtype=dtype)[:1]) == "LayerNorm"
+    assert all(result.flags.owndata for result in fa.fuse(function)(layer(dtype=dtype)[0]))
 
 
 MEAN, VAR = "x.mean(-1, keepdims=True)", "x.var(-1, keepdims=True)"

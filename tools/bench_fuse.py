@@ -178,7 +178,7 @@ TABLES = {
         CONTENDERS | {"numexpr": with_numexpr, "jax.jit": with_jax}, RATIO, [(name, (4096, 1024)) for name in FUNCTIONS]
     ),
     "small": Table(
-        CONTENDERS | {"Kernel": kernel}, {}, [(name, (4, 16)) for name in FUNCTIONS], columns={"Overhead": overhead}
+        CONTENDERS | {"Kernel": kernel}, {}, [(name, (4, 1024)) for name in FUNCTIONS], columns={"Overhead": overhead}
     ),
     "other": Table(CONTENDERS, RATIO, OTHER_INPUTS),
 }

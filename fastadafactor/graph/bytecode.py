@@ -28,7 +28,8 @@ INSTRUCTIONS = frozenset(KNOWN.split())
 def global_names(code: CodeType, shared: tuple[str, ...]) -> tuple[str, ...]:
     """The globals that the code reads, inner functions included. `shared` are its closure's variables."""
     names = []
-    for before, step in pairwise(dis.get_instructions(code)):  # the first is part of the prologue
+    steps = list(dis.get_instructions(code))
+    for before, step in pairwise(steps[:1] + steps):
         name = step.argrepr if step.opname == "CALL_INTRINSIC_1" else step.opname
         name = name.replace("_FORWARD_IF", "_IF").replace("_BACKWARD_IF", "_IF")
         is_none = name == "IS_OP" and (before.opname, before.argval) == ("LOAD_CONST", None) and not step.is_jump_target

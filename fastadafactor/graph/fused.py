@@ -1,22 +1,20 @@
 """`fuse`, which keeps a function's plans and picks one for each call, and `trace`."""
 
 import copy
-import functools
-import threading
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce, update_wrapper
+from types import MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from .._native.replay import shapes_hash
+from .._native.replay import MOST_VARIANTS, Plans
 from .ir import Declined, Graph, without_dead_nodes
 from .plan import Plan
 from .tracer import Tracer
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-MOST_PLANS = 128
-MOST_VARIANTS = 32  # for one set of shapes; a function that needs more would spend its time on tracing
 
 
 class CacheInfo(NamedTuple):
@@ -31,24 +29,17 @@ class Fused(Generic[Arguments, Result]):
     def __init__(self, function: Callable[Arguments, Result]) -> None:
         if not callable(function):
             raise TypeError(f"'function' must be callable, but got {type(function).__name__}")
-        functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._lock = threading.Lock()
-        self.cache_clear()
+        update_wrapper(self, function, updated=())
+        self._function = function.__func__ if type(function) is staticmethod else function
+        self._binds = hasattr(function, "__get__") and type(function) not in (staticmethod, MethodType, partial)
+        self._plans = Plans()
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        key = shapes_hash(args, kwargs)
-        variants = self._plans.get(key, ())
-        for plan in variants:
-            if (values := plan.match(args, kwargs)) is not None:
-                self._hits += 1
-                break
-        else:
-            if len(variants) >= MOST_VARIANTS:
-                return self._function(*args, **kwargs)
-            plan = self._new_plan(key, args, kwargs)
+        plan, values = self._plans.find(args, kwargs)
+        if plan is None and self._plans.admits(args, kwargs):
+            self._plans.add(plan := Plan(Tracer(Fused), self._function, args, kwargs), args, kwargs)
             values = plan.match(args, kwargs)
-        if plan.is_fused and values is not None:
+        if values is not None and plan.is_fused:
             try:
                 outputs = plan.compute(values)
             except Exception:  # nothing has changed yet, so the function itself can raise the error at its own line
@@ -57,44 +48,48 @@ class Fused(Generic[Arguments, Result]):
                 return plan.finish(values, *outputs)
         return self._function(*args, **kwargs)
 
-    def _new_plan(self, key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-        plan = Plan(Tracer(Fused), self._function, args, kwargs)
-        with self._lock:
-            self._misses += 1
-            self._plans[key] = (*self._plans.get(key, ()), plan)
-            while sum(map(len, self._plans.values())) > MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-        return plan
-
     def explain(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
         """The rewritten graph, the rules that fire, and why anything else runs on NumPy. It changes nothing."""
         plan = Plan(tracer := Tracer(Fused), self._function, args, kwargs)
-        variants = self._plans.get(shapes_hash(args, kwargs), ())
-        if len(variants) >= MOST_VARIANTS and not any(each.match(args, kwargs) for each in variants):
+        if self._plans.is_crowded(args, kwargs):
             plan.obstacle = f"it has {MOST_VARIANTS} plans for these shapes already"
         return plan.explain(tracer, plan.match(args, kwargs) or [])
 
     def cache_info(self) -> CacheInfo:
         """How often a call had a plan already, how often the function was traced, and how many plans are kept."""
-        with self._lock:
-            return CacheInfo(self._hits, self._misses, sum(map(len, self._plans.values())))
+        return CacheInfo(self._plans.hits, self._plans.misses, self._plans.count)
 
     def cache_clear(self) -> None:
         """Forgets the plans."""
-        with self._lock:
-            self._plans: dict[int, tuple[Plan, ...]] = {}
-            self._hits = self._misses = 0
+        self._plans = Plans()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return _Method(self, instance) if self._binds and instance is not None else self
 
-    def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined]
+    def __reduce__(self) -> Any:
+        """By name, if that leads here. Otherwise the function is copied, and with a bound method its object."""
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), found)
+        return name if found is self else (Fused, (self._function,))
 
 
-class _Method(functools.partial[Any]):
+class _Method(partial[Any]):
+    __doc__ = property(lambda self: self.func.__doc__)
+
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # `inspect.signature` would show `self`
+            raise AttributeError(name)
+        return getattr(MethodType(self.func, *self.args), name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Method and self.func is other.func and self.args[0] is other.args[0]
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.args[0])))
 
 
 def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:

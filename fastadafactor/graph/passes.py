@@ -1,6 +1,5 @@
 """The rewrites: formulas become kernels, and 16-bit sums accumulate wide."""
 
-import math
 from collections.abc import Iterable
 from functools import partial
 from operator import itemgetter
@@ -9,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from .. import ops
+from .._native.replay import check_scalars
 from .executor import Program
 from .ir import INPUT, Declined, Graph, Op, Rewrite, Type, require, without_dead_nodes
 from .matcher import Match, Matcher
 from .rules import RULES, Rule
 
 FLOAT32 = np.dtype(np.float32)
-LARGEST_SCALAR = 1e9
 WIDE_REDUCTIONS = {"sum": ops.reduce_sum, "mean": ops.reduce_mean}
 RULES_BY_OP = {rule.name: rule.name for rule in RULES}
 RULES_BY_OP |= {f"reduce_{name}": "RaiseReductionPrecision" for name in WIDE_REDUCTIONS}
@@ -48,23 +47,12 @@ class Fusion:
     def __call__(self, *operands: Any) -> Any:
         values = dict(zip(self.operands, operands, strict=True))
         try:
-            self._check_scalars(values)
+            misfit = check_scalars(values, self.scalars, self.match.constants, self.match.equal)
+            require(not misfit, misfit)
             return self.kernel(**{name: values[index] for name, index in self.match.symbols.items()})
         except Declined as reason:
             self.declined = str(reason)
         return self.as_written.run(list(operands))
-
-    def _check_scalars(self, values: dict[int, Any]) -> None:
-        for index in self.scalars:
-            values[index] = float(values[index])
-            if not abs(values[index]) <= LARGEST_SCALAR:
-                raise Declined(f"it has the scalar {values[index]}")
-        for index, constant in self.match.constants:
-            if not math.isclose(values[index], constant.value, rel_tol=constant.tolerance):
-                raise Declined(f"it has {values[index]:g} in place of {constant.value:g}")
-        for first, second in self.match.equal:
-            if values[first] != values[second]:
-                raise Declined(f"it has both {values[first]:g} and {values[second]:g} in place of one scalar")
 
 
 def find_fusions(graph: Graph) -> tuple[list[Fusion], list[str]]:

@@ -1,5 +1,6 @@
 """What one trace leaves: the reads that a call must repeat, and the program that then replaces the function."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,13 @@ import numpy as np
 from .. import ops
 from .._native import replay
 from .executor import Program
-from .ir import INPUT, Declined, Op, require
-from .passes import apply_fusions, find_fusions, fired_rules, raise_reduction_precision
+from .ir import INPUT, Declined, Graph, Op, require
+from .passes import Fusion, apply_fusions, find_fusions, fired_rules, raise_reduction_precision
 from .reads import Value
 from .tracer import Tracer
 
 MOST_IDLE_READS = 256  # that are repeated only to learn that the function runs as it is
+MOST_HELD = 8  # times its largest array, in updates that wait for the end of a call
 THREADED_COPY = 1 << 17  # elements from which a copy is worth waking the threads for
 
 
@@ -22,7 +24,7 @@ class Plan:
     """It keeps none of the call's arrays."""
 
     def __init__(self, tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
-        self.is_fused, self.obstacle, recorder = False, "", tracer.recorder
+        self.is_fused, self.widens, self.obstacle, self.loss, recorder = False, False, "", "", tracer.recorder
         try:
             graph = recorder.graph([_node(tracer, tracer.run(function, args, kwargs), {})])
         except Exception as error:
@@ -36,7 +38,10 @@ class Plan:
             self.graph = replace(graph, outputs=(*graph.outputs, *unused), inputs=())
             self.fusions, self.reasons = find_fusions(self.graph)
             rewritten = raise_reduction_precision(apply_fusions(self.graph, self.fusions))
-            self.program, self.is_fused = Program(rewritten, len(graph.outputs)), bool(fired_rules(rewritten))
+            self.program, rules = Program(rewritten, len(graph.outputs)), fired_rules(rewritten)
+            self.widens = "RaiseReductionPrecision" in rules  # then NumPy is less exact, however fast
+            self.loss = _loss(graph, self.fusions) if rules and not self.widens else ""
+            self.is_fused = bool(rules) and not self.loss
         self.slots, self.reads = tracer.reads.slots, tracer.reads.steps[: None if self.is_fused else MOST_IDLE_READS]
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
@@ -71,7 +76,17 @@ class Plan:
         graph = raise_reduction_precision(apply_fusions(graph, [each for each in self.fusions if not each.declined]))
         reasons = dict.fromkeys([*self.reasons, *(each.declined for each in self.fusions if each.declined)])
         notes = "".join(f"\nNote: a formula like a kernel's runs on NumPy, since {reason}" for reason in reasons)
+        notes += self.loss and f"\nNote: the function is faster as it is, and runs so, since {self.loss}"
         return f"{graph}\n\nRules: {', '.join(fired_rules(graph)) or 'none'}{notes}"
+
+
+def _loss(graph: Graph, fusions: list[Fusion]) -> str:
+    """Why the kernels would not pay, if so. The graph's outputs after the first are its updates."""
+    sizes = [math.prod(node.type.shape) if node.type else 0 for node in graph.nodes]
+    if all(sizes[fusion.results[0]] < fusion.rule.least for fusion in fusions):
+        return "its arrays are small"
+    is_hoarding = sum(sizes[index] for index in graph.outputs[1:]) > MOST_HELD * max(sizes)
+    return "it would hold copies of many updated arrays; fuse the step of one parameter" if is_hoarding else ""
 
 
 def _node(tracer: Tracer, result: Any, built: dict[int, tuple[int, Any]]) -> int:

@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     roots: tuple[Pattern, ...]
     results: str  # the names of the nodes that the kernel computes, in its order
     prepare: Callable[[Graph, Match], Kernel]
+    least: int = 4096  # elements from which the kernel saves more time than a plan costs
 
 
 def require_dtype(graph: Graph, match: Match, *allowed: str) -> None:
@@ -125,7 +126,7 @@ def prepare_layer_norm(graph: Graph, match: Match) -> Kernel:
         shift = affine["beta"].reshape(parameter_shape) if "beta" in affine else np.zeros(parameter_shape, dtype)
         y, mean, var = ops.layer_norm(x, scale, shift, axis, -len(parameter_shape), eps, return_stats=True)
         require(np.maximum(var, abs(mean)).max() < bound, "its sums are not finite in its dtype")
-        return y, mean.astype(dtype).reshape(mean_shape)[()], var.astype(dtype).reshape(var_shape)[()]
+        return y, +mean.astype(dtype).reshape(mean_shape), +var.astype(dtype).reshape(var_shape)  # no views
 
     return kernel
 
@@ -162,11 +163,11 @@ def prepare_gelu(graph: Graph, match: Match) -> Kernel:
 prepare_adam = partial(prepare_optimizer, "adam")
 # Earlier rules take precedence.
 RULES = [
-    Rule("LambNextMVWithDecay", lamb(), "update_rsqrt m v update", partial(prepare_optimizer, "lamb")),
+    Rule("LambNextMVWithDecay", lamb(), "update_rsqrt m v update", partial(prepare_optimizer, "lamb"), 2048),
     Rule("AdamApplyOneWithDecay", (adam(decays=True, corrects_bias=False),), "v m p", prepare_adam),
     Rule("AdamApplyOne", (adam(decays=False, corrects_bias=False),), "v m p", prepare_adam),
     Rule("BiasCorrectedAdamWithDecay", (adam(decays=True, corrects_bias=True),), "v m p", prepare_adam),
     Rule("BiasCorrectedAdam", (adam(decays=False, corrects_bias=True),), "v m p", prepare_adam),
-    Rule("LayerNorm", (layer_norm(),), "y mean var", prepare_layer_norm),
-    Rule("Gelu", (gelu(),), "y", prepare_gelu),
+    Rule("LayerNorm", (layer_norm(),), "y mean var", prepare_layer_norm, 0),
+    Rule("Gelu", (gelu(),), "y", prepare_gelu, 64),
 ]
