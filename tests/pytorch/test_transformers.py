@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.optimization import Adafactor as Theirs
 
-from fastadafactor.torch import Adafactor
+from fastadafactor.torch import Adafactor, AdamW
 
 from ..reference import adafactor_update, step_error
 from .support import assert_equal, clones
@@ -93,6 +93,22 @@ def test_bfloat16_fine_tuning_follows_float32(tokenizer):
     exact, ours, theirs = (torch.tensor(list(losses(*run))) for run in runs)
     assert (ours - exact).abs().mean() < 0.1 * (theirs - exact).abs().mean()
     assert theirs[-5:].mean() > ours[-5:].mean() + 0.3
+
+
+def test_fine_tuning_with_bfloat16_state_follows_torchs_float32(tokenizer):
+    def losses(kind, **options):
+        model = t5()
+        optimizer = kind(model.parameters(), lr=1e-4, **options)
+        for step in range(STEPS):
+            loss = model(**date_batch(tokenizer, step)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    ours, expected = list(losses(AdamW, state_dtype=torch.bfloat16)), list(losses(torch.optim.AdamW, fused=True))
+    assert expected[-1] < expected[0] / 2
+    assert ours == pytest.approx(expected, rel=2e-3)
 
 
 def run_trainer(folder, how, kind=Adafactor, dtype=torch.float32, resume=None, **options):
