@@ -17,7 +17,7 @@ from transformers.optimization import Adafactor as TheirAdafactor
 from transformers.optimization import AdafactorSchedule
 
 from fastadafactor.torch import SGD, Adafactor, AdamW, Lion
-from fastadafactor.transformers import Seq2SeqTrainer
+from fastadafactor.transformers import Seq2SeqTrainer, _choice
 
 from .support import assert_equal
 from .trainers import DATA, Ours, Theirs, assert_same_run, build, llama, logged, run, weights
@@ -94,6 +94,16 @@ def test_a_subclass_chooses_the_class_and_the_decay_groups(tmp_path):
         ours, theirs = (run(type("Custom", (Choices, kind), {}), tmp_path, optim=optim) for kind in (Ours, Theirs))
         assert type(ours.optimizer.optimizer) is expected
         assert_same_run(ours, theirs)
+
+
+def test_beside_another_librarys_trainer(tmp_path, their_passes):
+    class Doubling(Theirs):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    ours = run(type("Fast", (Ours, Doubling), {}), tmp_path)
+    assert not their_passes.called
+    assert_same_run(ours, run(Doubling, tmp_path))
 
 
 def test_seq2seq(tmp_path, their_passes):
@@ -274,13 +284,21 @@ def test_the_limit_ends_with_the_run(tmp_path):
     torch.testing.assert_close(param.detach(), before - 1)
 
 
+def with_layout(**sizes):
+    return lambda _, patch: patch(Accelerator, "parallelism_config", SimpleNamespace(**sizes))
+
+
 # Engines that cannot start on a CPU, by the marks that they leave.
 ENGINES = {
     "DeepSpeed": lambda trainer, patch: patch(trainer, "is_deepspeed_enabled", True),
     "FSDP1": lambda trainer, patch: patch(trainer, "is_fsdp_enabled", True),
     "XLA": lambda trainer, patch: patch(trainer, "is_fsdp_xla_enabled", True),
     "MEGATRON_LM": lambda _, patch: patch(Accelerator, "distributed_type", DistributedType.MEGATRON_LM),
-    "tensor parallelism": lambda _, patch: patch(Accelerator, "parallelism_config", SimpleNamespace(tp_size=2)),
+    "SageMaker": lambda _, patch: patch(_choice, "is_sagemaker_mp_enabled", lambda: True),
+    "tensor parallelism": with_layout(tp_size=2),
+    "expert parallelism": with_layout(ep_size=2),
+    "context parallelism": with_layout(cp_size=2),
+    "sequence parallelism": with_layout(sp_size=2),
     "pipeline parallelism": lambda trainer, patch: patch(
         trainer.model.config, "distributed_config", SimpleNamespace(pp_size=2), raising=False
     ),
