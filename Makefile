@@ -14,7 +14,7 @@ KERNEL_TESTS := $(KERNEL_FILES) -k "not torch and not optax and not autograd and
 demo: $(VENV)/built $(VENV)/demo.group
 	$(BIN)/python examples/char_lm.py
 
-test: $(VENV)/built $(VENV)/test.group
+test: $(VENV)/built $(VENV)/test.group $(VENV)/peers.group
 	$(PYTEST)
 
 lint: $(VENV)/test.group $(VENV)/lint.group
@@ -74,7 +74,7 @@ $(VENV)/created:
 	touch $@
 
 $(VENV)/%.group: pyproject.toml $(VENV)/created
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet $(if $(filter peers,$*),--no-deps) --group $*
 	touch $@
 
 # Editable, because Python finds the source folder first when it starts here.
