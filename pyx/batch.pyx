@@ -118,6 +118,10 @@ cdef class Slot:
             self.keys[NUMBERS[part.role]] = key
             self.dtypes[<int>NUMBERS[part.role]] = DTYPES.get(part.dtype, UNSUPPORTED)
 
+    def forget(self):
+        """Makes the fast check decline the next entry."""
+        self.state_kind = None
+
 
 cdef dict DTYPES = {"float32": F32, "float16": F16, "bfloat16": BF16, "float64": F64}
 DTYPE_CODES = dict(DTYPES)

@@ -17,7 +17,10 @@ class Stack:
         self.slots, self.states = [entry[-1] for entry in entries], [entry[2] or {} for entry in entries]
         self.count, self.place, slot = len(entries), slice(start, start + len(entries)), self.slots[0]
         # By role, what each parameter has.
-        self.members = {"weights": [plain(entry[0]) for entry in entries], "grad": [plain(entry[1]) for entry in entries]}
+        self.members = {
+            "weights": [plain(entry[0]) for entry in entries],
+            "grad": [plain(entry[1]) for entry in entries],
+        }
         for key, part in slot.parts.items():
             self.members[part.role] = [
                 state[key] if part.role == "step" else plain(state[key]) for state in self.states

@@ -28,6 +28,7 @@ class Slot:
     def fit(
         self, algorithm: Algorithm, shape: Shape, dtype: str, parts: dict[str, Part], axes: Shape, direct: object = None
     ) -> None: ...
+    def forget(self) -> None: ...
 
 class Batch:
     slots: list[Slot]

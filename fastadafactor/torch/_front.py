@@ -96,9 +96,11 @@ class Tensors:
         state = fitted_state(slot.name, param, algorithm, parts, homes.device(param), given_state or {}, copy=False)
         if state and state is not self.states.get(param):
             self.new_states.append((param, state))
+        axes = algorithm.factored_axes(tuple(param.shape))
         if self.offload and homes.offloads(param):
+            slot.fit(algorithm, tuple(weights.shape), dtype_name(weights.dtype), parts, axes)  # for the overlap check
             return (param, HostSum(grad) if on_host else grad, state, algorithm, slot), self.offload
-        return placed((param, grad, state, algorithm, slot), parts, algorithm.factored_axes(tuple(param.shape)))
+        return placed((param, grad, state, algorithm, slot), parts, axes)
 
     def commit(self) -> None:
         if self.on_commit:

@@ -6,7 +6,7 @@ down with their gradients, piece by piece, take an ordinary CPU step, and go bac
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from .._algorithms.base import Algorithm, Part, Values
 from .._backends.strips import Index, cut, strips
 from .._checks import FLOAT32_MAX, Array
 from .._core import step as core
-from .._core.protocols import Entry, Place, Skips, State, Totals
+from .._core.protocols import Backend, Entry, Place, Skips, State, Totals
 from .._native.batch import Slot
 from .._native.constants import BAD_GRADIENT, BAD_NORM
 from .._runtime import cgroup_cpu_limit
@@ -133,12 +133,10 @@ class Host:
 class Job(NamedTuple):
     weights: Tensor
     grad: Tensor
-    grad_is_on_host: bool
     state: State
+    arrays: State  # its parts, local and real, with the step as an int
     algorithm: Algorithm
     slot: Slot
-    parts: dict[str, Part]
-    axes: tuple[int, ...]
 
 
 class Piece(NamedTuple):
@@ -150,18 +148,24 @@ class Piece(NamedTuple):
     grad: int | None
 
 
+class LoadStep(NamedTuple):
+    backends: Sequence[Backend]
+    peers: "Exchange | None"
+    states: list[tuple[State, State]]  # of each parameter that it finishes: its own, and its last piece's
+
+
 class Pieces:
     """The front end for pieces that have reached the host. Their parameters have been checked."""
 
     tensors: tuple[Any, ...] | None = READING
 
-    def __init__(self, jobs: dict[Slot, Job], share_of_cores: int) -> None:
-        self.jobs, self.share_of_cores = jobs, share_of_cores
+    def __init__(self, share_of_cores: int) -> None:
+        self.share_of_cores = share_of_cores
 
     def admit(self, entry: Entry) -> tuple[Entry, Place | None]:
-        job = self.jobs[entry[-1].whole]
-        parts = job.parts | {"step": Part("step", (), "int")} if "step" in job.parts else job.parts
-        return placed(entry, parts, job.axes)
+        whole = entry[-1].whole
+        parts = whole.parts | {"step": Part("step", (), "int")} if "step" in whole.parts else whole.parts
+        return placed(entry, parts, whole.axes)
 
     def commit(self) -> None:
         pass
@@ -179,11 +183,10 @@ class Offload:
 
     def add(self, entry: Entry) -> bool:
         param, grad, state, algorithm, slot = entry
-        on_host, axes = isinstance(grad, HostSum), algorithm.factored_axes(tuple(param.shape))
-        parts = self.host.homes.parts(param, algorithm)
-        job = Job(
-            real(param).detach(), grad.values if on_host else grad, on_host, state or {}, algorithm, slot, parts, axes
-        )
+        on_host, state = isinstance(grad, HostSum), state or {}
+        arrays = {key: int(state[key]) if key == "step" else real(state[key]) for key in slot.parts}
+        job = Job(real(param).detach(), grad.values if on_host else grad, state, arrays, algorithm, slot)
+        slot.forget()  # so that its next entry comes here again
         shape, first_index = tuple(job.weights.shape), 0
         for index in strips(shape, self.host.piece if algorithm.elementwise else math.prod(shape)):
             weights = cut(job.weights, index)
@@ -246,36 +249,46 @@ class Offload:
         if self.all_squares is not None and not self.all_squares <= max(map(largest_square, self.jobs)):
             return [(slot.name, BAD_GRADIENT if own else BAD_NORM) for slot, own in zip(self.slots, bad, strict=True)]
         skips = [(slot.name, BAD_GRADIENT) for slot, own in zip(self.slots, bad, strict=True) if own]
-        front = Pieces({job.slot: job for job in self.jobs}, self.host.share_of_cores)
-        for device, loads in self.loads.items():
-            with self.host.ring(device).passing(loads) as arrivals:
-                for load in arrivals:
-                    skips += self.step(load, [piece for piece in load.contents if not bad[piece.number]], front)
+        front = Pieces(self.host.share_of_cores)
+        counted: list[tuple[State, State]] = []
+        try:
+            for device, loads in self.loads.items():
+                with self.host.ring(device).passing(loads) as arrivals:
+                    # All at once, since between the kernels Python finds its caches cold.
+                    steps = [self.prepared(load, bad, front) for load in loads]
+                    for _, (backends, peers, states) in zip(arrivals, steps, strict=True):
+                        for result in core.advance(backends, self.all_squares, peers)[1]:
+                            skips += result if isinstance(result, list) else result.read()
+                        counted += states
+        finally:
+            for state, stepped in counted:
+                count_steps(state, stepped)
         return skips
 
-    def step(self, load: Load, pieces: list[Piece], front: Pieces) -> Skips:
-        entries = list(self.entries(load, pieces))
+    def prepared(self, load: Load, bad: list[bool], front: Pieces) -> LoadStep:
+        entries: list[Entry] = []
+        known, shards, states = {}, [], []
+        for number, strip, slot, is_last, weights, grad in load.contents:
+            if bad[number]:
+                continue
+            job = self.jobs[number]
+            state = {key: value if key == "step" else cut(value, strip) for key, value in job.arrays.items()}
+            gradient = cut(job.grad, strip) if grad is None else load.twins[grad]
+            entries.append((load.twins[weights], gradient, state, job.algorithm, slot))
+            known[slot] = self.squares[number]
+            shards += [job.slot] if slot.shard else []
+            states += [(job.state, state)] if is_last and "step" in state else []
         backends = core.admit(entries, front)
-        known = {piece.slot: self.squares[piece.number] for piece in pieces}
         for backend in backends:  # so that an elementwise rule does not measure its gradient again
             backend.set_totals({"grad": np.array([known[slot] for slot in backend.slots])})
-        shards = [piece.slot.whole for piece in pieces if piece.slot.shard]
-        _, results = core.advance(backends, self.all_squares, self.peers and self.peers.among(shards))
-        for piece, (_, _, stepped, *_) in zip(pieces, entries, strict=True):
-            job = self.jobs[piece.number]
-            if piece.is_last and stepped and "step" in job.parts:
-                job.state["step"] += stepped["step"] - int(job.state["step"])
-        return [skip for result in results if isinstance(result, list) for skip in result]
+        return LoadStep(backends, self.peers.among(shards) if self.peers else None, states)
 
-    def entries(self, load: Load, pieces: list[Piece]) -> Iterator[Entry]:
-        for piece in pieces:
-            job = self.jobs[piece.number]
-            grad = cut(job.grad, piece.strip) if piece.grad is None else load.twins[piece.grad]
-            state = {
-                key: int(job.state[key]) if key == "step" else cut(real(job.state[key]), piece.strip)
-                for key in job.parts
-            }
-            yield load.twins[piece.weights], grad, state, job.algorithm, piece.slot
+
+def count_steps(state: State, stepped: State) -> None:
+    if isinstance(state["step"], int):
+        state["step"] = stepped["step"]
+    else:
+        state["step"].fill_(stepped["step"])
 
 
 def largest_square(job: Job) -> float:

@@ -36,7 +36,6 @@ class Load:
     def __init__(self) -> None:
         self.size = 0
         self.parts: list[tuple[Tensor, int, tuple[int, ...], bool]] = []
-        self.twins: list[Tensor] = []
         self.contents: list[Any] = []  # for whoever filled it
 
     def add(self, tensor: Tensor, strides: tuple[int, ...], goes_back: bool) -> int:
@@ -44,6 +43,17 @@ class Load:
         self.parts.append((tensor, self.size, strides, goes_back))
         self.size += room_for(tensor)
         return len(self.parts) - 1
+
+    def lay_out(self, buffer: Buffer) -> None:
+        memory = buffer.memory[: self.size]
+        typed = {dtype: memory.view(dtype) for dtype in {tensor.dtype for tensor, *_ in self.parts}}
+        self.buffer = buffer
+        self.twins = [
+            typed[tensor.dtype].as_strided(tensor.shape, strides, offset // tensor.itemsize)
+            for tensor, offset, strides, _ in self.parts
+        ]
+        self.down = [(twin, part[0]) for twin, part in zip(self.twins, self.parts, strict=True)]
+        self.up = [(part[0], twin) for twin, part in zip(self.twins, self.parts, strict=True) if part[-1]]
 
 
 def room_for(tensor: Tensor) -> int:
@@ -67,35 +77,29 @@ class Ring:
 
     @contextmanager
     def passing(self, loads: list[Load]) -> Iterator[Iterator[Load]]:
-        """Gives each load when it has arrived, and sends it back when the next is asked for."""
+        """Makes each load's twins. Then gives it when it has arrived, and sends it back when the next is asked for."""
         self.copier.start()
         try:
             with torch.no_grad():
-                yield self._arrivals(loads)
+                for position, load in enumerate(loads):
+                    load.lay_out(self.buffers[position % RING] if load.size <= MOST_PINNED_BYTES else self.spare)
+                arrivals: list[Any] = []
+                self._fetch_ahead(loads, 0, arrivals)
+                yield self._arrived(loads, arrivals)
         finally:
             self.copier.finish()
 
-    def _arrivals(self, loads: list[Load]) -> Iterator[Load]:
-        buffers = [
-            self.buffers[position % RING] if load.size <= MOST_PINNED_BYTES else self.spare
-            for position, load in enumerate(loads)
-        ]
-        arrivals: list[Any] = []
+    def _fetch_ahead(self, loads: list[Load], position: int, arrivals: list[Any]) -> None:
+        """As far as the first load whose buffer is still needed."""
+        for load in loads[len(arrivals) : position + RING + 1]:
+            if any(load.buffer is other.buffer for other in loads[position : len(arrivals)]):
+                return
+            arrivals.append(self.copier.fetch(load.down, load.buffer.last_send))
+
+    def _arrived(self, loads: list[Load], arrivals: list[Any]) -> Iterator[Load]:
         for position, load in enumerate(loads):
-            while (ahead := len(arrivals)) < len(loads) and buffers[ahead] not in buffers[position:ahead]:
-                arrivals.append(self._fetch(loads[ahead], buffers[ahead]))
             self.copier.wait(arrivals[position])
             yield load
-            pairs = zip(load.parts, load.twins, strict=True)
-            if back := [(tensor, twin) for (tensor, *_, goes_back), twin in pairs if goes_back]:
-                buffers[position].last_send = self.copier.send(back)
-
-    def _fetch(self, load: Load, buffer: Buffer) -> Any:
-        memory = buffer.memory[: load.size]
-        typed = {dtype: memory.view(dtype) for dtype in {tensor.dtype for tensor, *_ in load.parts}}
-        load.twins = [
-            typed[tensor.dtype].as_strided(tensor.shape, strides, offset // tensor.itemsize)
-            for tensor, offset, strides, _ in load.parts
-        ]
-        copies = [(twin, tensor) for twin, (tensor, *_) in zip(load.twins, load.parts, strict=True)]
-        return self.copier.fetch(copies, buffer.last_send)
+            if load.up:
+                load.buffer.last_send = self.copier.send(load.up)
+            self._fetch_ahead(loads, position + 1, arrivals)

@@ -158,6 +158,15 @@ def test_every_wait_is_needed(monkeypatch, ignored):
     assert all(map(torch.equal, params, twins)) == (ignored is None)
 
 
+def test_parameters_that_share_memory_are_refused(monkeypatch):
+    LateDevice(monkeypatch.setattr)
+    base = torch.ones(6)
+    params = [torch.nn.Parameter(base[:4]), torch.nn.Parameter(base[3:])]
+    set_gradients(params, 1)
+    with pytest.raises(ValueError, match="share memory"):
+        AdamW(params, offload=True).step()
+
+
 def test_checkpoints_cross_and_stay_off_the_device(other_device):
     plain = torch.optim.AdamW(parameters(), lr=0.1)
     optimizers = [plain]
