@@ -1,5 +1,6 @@
 """The `torch.optim.Optimizer` that every class is."""
 
+import weakref
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar, overload
@@ -16,7 +17,7 @@ from .._core.tally import Reporting, Tally
 from . import _groups, _hooks
 from ._backward import InBackward
 from ._front import Homes
-from ._groups import Given, Group
+from ._groups import Group
 from ._ring import host_memory
 from ._stepper import Stepper
 
@@ -121,7 +122,7 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
         self._take(param_group["params"])
 
     def _take(self, params: list[Tensor]) -> None:
-        self._stepper.given.append(Given(params))
+        self._stepper.given.add(params)
         _hooks.release(params)
         if self._backward:
             self._backward.hooks.watch(params)
@@ -144,6 +145,7 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
         stepper, backward = self._stepper, self._backward
+        stepper.optimizer = weakref.proxy(self)  # a wrapper may have copied this one's attributes
         stepper.survey()
         if _hooks.owners:
             _hooks.check_not_taken(stepper.roster, backward.hooks if backward else None)

@@ -7,9 +7,9 @@ from operator import is_
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn.parameter import Parameter, is_lazy
 
-from .._algorithms.base import Algorithm
+from .._algorithms.base import Algorithm, Shape
 from .._native.batch import Slot
 from ._tensors import is_sharded
 
@@ -63,20 +63,26 @@ def is_inside_zero_redundancy() -> bool:
 
 
 class Given:
-    """The parameters that a group came with, to tell when they have been swapped for a flat tensor."""
+    """The parameters that the groups came with, to tell when they have been swapped for flat tensors."""
 
-    def __init__(self, params: list[Tensor]) -> None:
-        self.ids, self.shapes = set(map(id, params)), [param.shape for param in params]
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+        self.shapes: list[list[Shape]] = []  # by the group's number
 
-    def were_flattened(self, params: list[Tensor]) -> bool:
-        if (
-            len(params) != 1
-            or params[0].ndim != 1
-            or id(params[0]) in self.ids
-            or self.shapes in ([], [params[0].shape])
-        ):
+    def add(self, params: list[Tensor]) -> None:
+        self.ids.update(map(id, params))
+        self.shapes.append([() if is_lazy(param) else tuple(param.shape) for param in params])
+
+    def were_flattened(self, number: int, params: list[Tensor]) -> bool:
+        shapes = self.shapes[number] if number < len(self.shapes) else []
+        if not shapes or not params or any(id(param) in self.ids or is_lazy(param) for param in params):
             return False
-        return len(self.shapes) > 1 or len(self.shapes[0]) != 1 or not isinstance(params[0], Parameter)
+        if any(param.ndim != 1 for param in params):
+            return False
+        if len(params) > 1:  # a slice of each
+            return any(not isinstance(param, Parameter) and param.shape not in shapes for param in params)
+        is_resized_vector = len(shapes) == 1 and len(shapes[0]) == 1 and isinstance(params[0], Parameter)
+        return shapes != [params[0].shape] and not is_resized_vector
 
 
 def parameter_names(groups: list[Group]) -> Iterator[str]:
@@ -89,7 +95,7 @@ def parameter_names(groups: list[Group]) -> Iterator[str]:
 class Roster:
     """The parameters as they were at the last step, and a slot for each."""
 
-    def __init__(self, groups: list[Group], given: list[Given], earlier: "Roster | None") -> None:
+    def __init__(self, groups: list[Group], given: Given, earlier: "Roster | None") -> None:
         self.params = [list(group["params"]) for group in groups]
         self.slots: list[list[Slot]] = [[] for _ in groups]
         self.places: dict[int, tuple[int, Slot]] = {}  # by id: the group's number, and the slot
@@ -111,8 +117,8 @@ class Roster:
                     self.sharded.append(param)
                 if hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened"):
                     self.flattened[number] = f"{name} was flattened by FSDP1"
-            if number < len(given) and given[number].were_flattened(params):
-                self.flattened[number] = f"param_groups[{number}] was swapped for one flat tensor, as by DeepSpeed ZeRO"
+            if given.were_flattened(number, params):
+                self.flattened[number] = f"param_groups[{number}] was swapped for flat tensors, as by DeepSpeed ZeRO"
 
     def name(self, param: Tensor) -> str:
         return self.places[id(param)][1].name

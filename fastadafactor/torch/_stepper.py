@@ -42,13 +42,13 @@ class Stepper:
         self.host = Host(homes) if homes.offload else None
         self.holds_a_part = is_inside_zero_redundancy()
         self.configurations = Configurations(optimizer._algorithm_type)
-        self.given: list[Given] = []
+        self.given = Given()
         self.algorithms: list[Algorithm] = []
         self.clips = False
         self.forget()
 
     def forget(self) -> None:
-        self.roster = Roster([], [], None)
+        self.roster = Roster([], self.given, None)
         self.exchanges: Exchanges | None = None
         self.spare_states: dict[Tensor, State] = {}
 

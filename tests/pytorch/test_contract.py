@@ -394,3 +394,59 @@ def test_the_fast_check_and_pythons_agree(monkeypatch, spoil, export, kind, dtyp
             raise ValueError(fast)
     elif steps_before:
         assert isinstance(fast, list)
+
+
+def test_flat_slices_of_each_parameter_are_refused():
+    optimizer = Adafactor(parameters(shapes=[(4, 6), (8,)]))
+    group = optimizer.param_groups[0]
+    group["params"] = [param.detach().flatten().chunk(2)[0] for param in group["params"]]
+    with pytest.raises(TypeError, match="flat tensors"):
+        train(optimizer, [1])
+
+
+@pytest.mark.parametrize("edit", ["pop", "reverse", "replace"])
+def test_groups_may_be_removed_and_reordered(edit):
+    def run(kind):
+        matrix, vector, other = parameters(shapes=[(4, 6), (7,), (5,)])
+        optimizer = kind([{"params": [matrix]}, {"params": [vector]}])
+        train(optimizer, [1])
+        if edit == "pop":
+            optimizer.param_groups.pop(0)
+        elif edit == "reverse":
+            optimizer.param_groups.reverse()
+        else:
+            optimizer.param_groups.clear()
+            optimizer.add_param_group({"params": [other]})
+        return train(optimizer, [2])
+
+    assert_close(run(Adafactor), run(transformers.optimization.Adafactor))
+
+
+@pytest.mark.parametrize("name", optim.__all__)
+def test_lazy_modules_may_get_their_shapes_after_the_optimizer_is_made(name):
+    def run(module):
+        torch.manual_seed(0)
+        used, unused = torch.nn.LazyLinear(3), torch.nn.LazyLinear(2)
+        optimizer = getattr(module, name)([*used.parameters(), *unused.parameters()], lr=0.1)
+        used(torch.ones(4)).square().sum().backward()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step()
+        return list(used.parameters())
+
+    assert_close(run(optim), run(torch.optim))
+
+
+@pytest.mark.parametrize("keeps_original", [False, True])
+def test_a_wrapper_that_copies_the_attributes_steps_its_own_groups(keeps_original):
+    def run(kind):
+        original, wrapper = kind(parameters()), kind.__new__(kind)
+        vars(wrapper).update(vars(original))
+        if not keeps_original:
+            del original
+        source = kind(parameters(), lr=0.1)
+        train(source, [1])
+        wrapper.load_state_dict(source.state_dict())
+        return train(wrapper, [2])
+
+    assert_close(run(AdamW), run(torch.optim.AdamW))
