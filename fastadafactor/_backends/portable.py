@@ -34,6 +34,7 @@ class Portable:
 
     def __init__(self, algorithm: Algorithm, dtype: Any) -> None:
         self.algorithm, self.dtype = algorithm, dtype
+        self.is_float64 = dtype == self.xp.float64
         self.entries: list[Entry] = []
         self.grad_scale: Values = algorithm.grad_scale
         self.norm: Values = None  # of all gradients, when clipping
@@ -97,7 +98,9 @@ class Portable:
 
     def add_grad_squares(self, total: Values) -> Values:
         with self.quietly():
-            return self.sums["grad"].sum() + self.converted(total)
+            own = self.sums["grad"].sum()
+            # A number reaches a device without a copy, which would wait for it.
+            return float(own) + total if self.on_host else own + self.converted(total)
 
     def clip(self, grad_squares: Values) -> None:
         xp, limit = self.xp, self.algorithm.options["max_grad_norm"]
@@ -110,7 +113,7 @@ class Portable:
         algorithm = self.algorithm
         with self.quietly():
             self.steps = self.xp.concatenate([self.steps_taken(stack) for stack in self.stacks]) + 1
-            self.k = algorithm.constants | dict(algorithm.float64_constants if self.dtype == self.xp.float64 else {})
+            self.k = algorithm.constants | dict(algorithm.float64_constants if self.is_float64 else {})
             for name, values in algorithm.schedule(self.steps, self.xp).items():
                 self.k[name] = self.converted(values) if hasattr(values, "shape") else values
             self.share_out(self.k)

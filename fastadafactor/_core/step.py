@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._algorithms.base import Values
+from .._checks import FLOAT32_MAX
 from .._native.batch import Batch
 from .overlap import refuse_overlap
 from .protocols import Backend, Entry, FrontEnd, LaterSkips, Peers, Place, Skips
@@ -32,8 +33,9 @@ def advance(
 ) -> tuple[Values, list[Skips | LaterSkips]]:
     """Clips by the gradients' `squares`, if given, and steps. Returns those squares, and each backend's skips."""
     if squares is not None:
+        shared = squares if len(backends) == 1 else in_common_range(squares, backends)
         for backend in backends:
-            backend.clip(squares)
+            backend.clip(shared)
     if peers is None:
         results = [backend.run() for backend in backends]
         return grad_squares(backends) if squares is None else squares, results
@@ -44,6 +46,15 @@ def advance(
         backend.combine()
     whole_squares = exchange_totals(backends, peers, keep=True)
     return whole_squares if squares is None else squares, [backend.apply() for backend in backends]
+
+
+def in_common_range(squares: Values, backends: Sequence[Backend]) -> Values:
+    """A norm that overflows for the float32 backends must stop the float64 ones too."""
+    if len({getattr(backend, "is_float64", False) for backend in backends}) == 1:
+        return squares
+    if isinstance(squares, float):
+        return squares if squares <= FLOAT32_MAX else np.inf
+    return squares / (squares <= FLOAT32_MAX)
 
 
 def admit(entries: list[Entry], front: FrontEnd) -> Sequence[Backend]:
@@ -73,6 +84,7 @@ def distribute(entries: list[Entry], position: int, cpu: Batch, front: FrontEnd)
     refuse_overlap(watcher)
     backends = direct_backends(watcher) + list(others.values())
     # The CPU comes first, and only if it has work, since it must wait for any value that a device hands it.
+    backends.sort(key=lambda backend: not getattr(backend, "on_host", False))
     return [cpu] * bool(cpu.slots or not backends) + backends
 
 

@@ -1,5 +1,6 @@
 """The portable backend on tensors."""
 
+import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,12 +11,13 @@ from .._algorithms.base import Algorithm, Values
 from .._backends.portable import Portable
 from .._backends.stacks import Stack
 from .._core.protocols import LaterSkips, Skips
-from ._tensors import has_own_memory, real
+from ._tensors import has_own_memory, moved, real
 
 # In elements. A strip that fits a CPU's cache is too small to keep a GPU busy.
 HOST_STRIP, DEVICE_STRIP = 1 << 18, 1 << 22
 # A norm along such rows spares a temporary. Along longer ones it drifts, and along shorter ones it is slow.
 NORMED_WIDTHS = range(32, 8193)
+WITH_STREAMS = ("cuda", "xpu")
 
 
 class Outcomes:
@@ -23,7 +25,7 @@ class Outcomes:
 
     def __init__(self, names: list[str], outcomes: Tensor) -> None:
         self.names, self.outcomes, self.copied = names, outcomes, None
-        if outcomes.device.type in ("cuda", "xpu"):
+        if outcomes.device.type in WITH_STREAMS:
             self.outcomes = outcomes.to("cpu", non_blocking=True)
             self.copied = torch.accelerator.current_stream(outcomes.device).record_event()
 
@@ -54,10 +56,13 @@ class PortableTensors(Portable):
     def converted(self, values: Values, dtype: Any = None) -> Values:
         dtype = dtype or self.dtype
         if isinstance(values, Tensor):
-            return values.to(self.device, dtype)
+            return values.to(dtype) if values.device == self.device else moved(values, self.device, dtype)
         if isinstance(values, (int, float)):
-            return torch.full((), values, dtype=dtype, device=self.device)
-        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device, non_blocking=True)
+            overflows = dtype.is_floating_point and values > torch.finfo(dtype).max  # `full` would raise
+            return torch.full((), math.inf if overflows else values, dtype=dtype, device=self.device)
+        # Elsewhere, as on MPS, a copy that does not block may read its source after that has been freed.
+        is_staged = self.device.type in WITH_STREAMS
+        return torch.tensor(values, dtype=dtype, device="cpu").to(self.device, non_blocking=is_staged)
 
     def count_up(self, length: int) -> Values:
         return torch.arange(length, dtype=torch.int32, device=self.device)

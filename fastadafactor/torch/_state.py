@@ -9,7 +9,7 @@ from .. import _checks as check
 from .._algorithms.base import OPTIONAL_ROLES, Algorithm, Part
 from .._algorithms.options import MAX_STEP
 from .._core.protocols import State
-from ._tensors import check_memory, check_writable, dtype_name, is_sharded, local, real
+from ._tensors import check_memory, check_writable, dtype_name, is_sharded, local, moved, real
 
 
 def state_parts(param: Tensor, algorithm: Algorithm, counts_in_int: bool) -> dict[str, Part]:
@@ -54,7 +54,9 @@ def zero_state(param: Tensor, part: Part, algorithm: Algorithm, device: torch.de
 
 
 def copy_into(state: Tensor, name: str, part: Part, value: Any) -> None:
-    value = (value if isinstance(value, Tensor) else torch.tensor(value)).detach()
+    value = (value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")).detach()
+    if value.is_sparse:  # torch's SGD keeps the momentum of sparse gradients so
+        value = value.to_dense()
     check.shape(name, value.shape, part.shape)
     if value.dtype == torch.float16:
         # torch's own load_state_dict casts state to the weights' dtype, where it may have overflowed.
@@ -65,7 +67,7 @@ def copy_into(state: Tensor, name: str, part: Part, value: Any) -> None:
         value = _shards.matching_part(value, state)
     target = local(state)
     check_memory(name, value)
-    target.copy_(value.to(target.device))
+    target.copy_(moved(value, target.device, target.dtype))
     if part.role != "rms" and target.numel() and not target.is_meta:
         part.check_range(name, real(target).min().item(), real(target).max().item())
 

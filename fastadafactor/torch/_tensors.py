@@ -33,6 +33,13 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """MPS has no float64, and a copy that converts on its way to or from there can give garbage."""
+    if tensor.is_mps:
+        return tensor.to(device).to(dtype)
+    return tensor.to(dtype).to(device)
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """False for a subclass that computes its elements, or keeps them elsewhere."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

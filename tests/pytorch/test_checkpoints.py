@@ -250,3 +250,26 @@ def test_another_variants_checkpoint_is_named():
     ]:
         with pytest.raises(ValueError, match=f"comes from {pattern}"):
             target(parameters()).load_state_dict(source(parameters()).state_dict())
+
+
+def test_torchs_sparse_momentum_loads():
+    def run(kind):
+        (param,) = parameters(shapes=[(5, 3)])
+        source, target = torch.optim.SGD([param], lr=0.1, momentum=0.9), kind([param])
+        torch.nn.functional.embedding(torch.tensor([1, 1, 3]), param, sparse=True).sum().backward()
+        source.step()
+        target.load_state_dict(source.state_dict())
+        target.step()
+        return param
+
+    assert_close(run(SGD), run(torch.optim.SGD))
+
+
+def test_numbers_in_a_checkpoint_load_under_another_default_device():
+    source, target = (Adafactor(parameters(shapes=[(4, 6)])) for _ in range(2))
+    train(source, [1])
+    saved = source.state_dict()
+    saved["state"][0] = saved["state"][0] | {"RMS": 0.5}
+    with torch.device("meta"):
+        target.load_state_dict(saved)
+    assert target.state_dict()["state"][0]["RMS"] == 0.5

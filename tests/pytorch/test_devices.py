@@ -297,3 +297,27 @@ def test_a_parameter_steps_alike_whichever_share_its_stack(portable, kind, dtype
         return params, optimizer.state_dict()["state"], optimizer.skipped
 
     assert_equal(run(True), run(False))
+
+
+def test_float64_on_the_cpu_does_not_wait_for_a_device_listed_before_it():
+    remote, (own,) = torch.nn.Parameter(torch.empty(3, device="meta")), parameters(torch.float64, [(3,)])
+    remote.grad, own.grad, before = torch.empty_like(remote), torch.ones_like(own), own.detach().clone()
+    SGD([remote, own], lr=0.5).step()
+    assert_equal(own, before - 0.5)
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+@pytest.mark.parametrize("loud_dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("quiet_dtype", [torch.float32, torch.float64])
+def test_a_norm_beyond_float32_is_judged_alike_by_every_backend(device, limit, loud_dtype, quiet_dtype):
+    """Each gradient's squares fit float32, but their sum does not."""
+    params = parameters(loud_dtype, [(1,)] * 5) + parameters(quiet_dtype, [(1,)], device)
+    for param, grad in zip(params, [1e19] * 5 + [1e18], strict=True):
+        param.grad = torch.full((1,), grad, dtype=param.dtype).to(param.device)
+    before, optimizer = on_cpu(params), SGD(params, lr=1.0, max_grad_norm=limit)
+    with warnings.catch_warnings(action="ignore"):
+        optimizer.step()
+        settle(params)
+        skips = bool(limit) and torch.float32 in (loud_dtype, quiet_dtype)
+        assert optimizer.skipped == 6 * skips
+    assert [torch.equal(*pair) for pair in zip(on_cpu(params), before, strict=True)] == [skips] * 6
