@@ -37,7 +37,9 @@ class AdafactorAlgorithm(Algorithm):
         if options["relative_step"] is None:
             options["relative_step"] = lr is None
         if options["relative_step"] and lr is not None:
-            raise ValueError(f"'lr' must be None with relative steps, but got {lr}; pass relative_step=False to use it")
+            raise ValueError(
+                f"'lr' must be None with relative steps, but got {lr}; make the optimizer with relative_step=False"
+            )
         if not options["relative_step"] and lr is None:
             raise ValueError("'lr' must be a number when relative_step is False, but got None")
         if options["warmup_init"] and not options["relative_step"]:
