@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from .._algorithms.base import Algorithm, Values
 from .._backends.portable import Portable
@@ -35,7 +36,9 @@ class Outcomes:
     def read(self) -> Skips:
         if self.copied is not None:
             self.copied.synchronize()
-        return [(name, outcome) for name, outcome in zip(self.names, self.outcomes.tolist(), strict=True) if outcome]
+        # `tolist` refuses a tensor subclass.
+        outcomes = self.outcomes.tolist() if has_own_memory(self.outcomes) else map(int, self.outcomes)
+        return [(name, outcome) for name, outcome in zip(self.names, outcomes, strict=True) if outcome]
 
 
 class PortableTensors(Portable):
@@ -79,7 +82,7 @@ class PortableTensors(Portable):
         return super().square_sums(stack, values)
 
     def report(self, outcomes: Values) -> Skips | LaterSkips:
-        if outcomes.is_meta or not has_own_memory(outcomes):  # there are no values
+        if outcomes.is_meta or is_fake(outcomes):  # there are no values
             return []
         later = Outcomes([slot.name for slot in self.slots], outcomes)
         return later.read() if self.on_host else later

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers.optimization
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fastadafactor.torch as ft
 from fastadafactor.torch import SGD, Adafactor, Adam, AdamW, optim
@@ -321,3 +322,12 @@ def test_a_norm_beyond_float32_is_judged_alike_by_every_backend(device, limit, l
         skips = bool(limit) and torch.float32 in (loud_dtype, quiet_dtype)
         assert optimizer.skipped == 6 * skips
     assert [torch.equal(*pair) for pair in zip(on_cpu(params), before, strict=True)] == [skips] * 6
+
+
+def test_a_tensor_subclass_reports_its_skips():
+    param = torch.nn.Parameter(TwoTensor(torch.ones(3), torch.ones(3)))
+    param.grad, optimizer = param.detach() / 0, AdamW([param])
+    with pytest.warns(RuntimeWarning, match="Skipped"):
+        optimizer.step()
+    assert optimizer.skipped == 1
+    assert_equal(param.a, torch.ones(3))
