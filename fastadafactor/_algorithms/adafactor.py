@@ -80,7 +80,7 @@ class AdafactorAlgorithm(Algorithm):
         """Advances the statistics by the means of the gradient's squares, and returns the factors for `direction`."""
         rows = state["exp_avg_sq_row"] = average(k, "beta2", state["exp_avg_sq_row"], rows + k["epsilon"])
         columns = average(k, "beta2", state["exp_avg_sq_col"], columns + k["epsilon"])
-        columns = state["exp_avg_sq_col"] = columns.clip(min=FLOOR)
+        columns = state["exp_avg_sq_col"] = columns.clip(min=k.get("floor", FLOOR))
         mean_row = (mean_row + k["one_minus_beta2"] * k["epsilon"]).clip(min=k["mean_floor"])
         return {"row_factor": rows**-0.5 * (mean_row**0.5 / UNIT), "column_factor": columns**-0.5}
 
@@ -88,7 +88,8 @@ class AdafactorAlgorithm(Algorithm):
         if "row_factor" in k:
             factor = k["row_factor"] * k["column_factor"]
         else:
-            state["exp_avg_sq"] = average(k, "beta2", state["exp_avg_sq"], grad * grad + k["epsilon"]).clip(min=FLOOR)
+            squares = average(k, "beta2", state["exp_avg_sq"], grad * grad + k["epsilon"])
+            state["exp_avg_sq"] = squares.clip(min=k.get("floor", FLOOR))
             factor = state["exp_avg_sq"] ** -0.5 / UNIT
         xp.clip(factor, None, k["max_factor"] / UNIT, out=factor)
         factor *= grad

@@ -44,7 +44,7 @@ class TorchAdafactorAlgorithm(AdafactorAlgorithm):
             "weight_decay": 0.0,
             "unscaled_decay": options["lr"] * options["weight_decay"],
         }
-        self.float64_constants = self.floors(FLOAT64_EPSILON)
+        self.float64_constants = self.floors(FLOAT64_EPSILON) | {"floor": FLOOR**2}  # below any eps[0] squared
 
     def floors(self, default: float) -> Named:
         floor = max(default if self.options["eps"][0] is None else self.options["eps"][0], FLOOR)

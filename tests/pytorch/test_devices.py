@@ -331,3 +331,16 @@ def test_a_tensor_subclass_reports_its_skips():
         optimizer.step()
     assert optimizer.skipped == 1
     assert_equal(param.a, torch.ones(3))
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-17])
+def test_torchs_adafactor_in_float64_follows_gradients_below_the_float32_floor(scale):
+    def run(kind):
+        params = parameters(torch.float64, [(7,), (5, 4)])
+        for param in params:
+            param.grad = param.detach().clone()
+            param.grad[..., 1:] *= scale
+        kind(params).step()
+        return params
+
+    assert_close(run(optim.Adafactor), run(torch.optim.Adafactor), rtol=1e-10, atol=0)
