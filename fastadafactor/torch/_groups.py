@@ -22,6 +22,8 @@ VARIANTS = {
     "beta2_decay": "torch.optim.Adafactor, which fastadafactor.torch.optim.Adafactor replaces",
     "clip_threshold": "transformers' Adafactor, which fastadafactor.torch.Adafactor replaces",
 }
+# Each class has exactly one of these options.
+FAMILIES = ("betas", "momentum", "clip_threshold", "beta2_decay")
 
 
 def is_immutable(value: object) -> bool:
@@ -36,6 +38,10 @@ def check_variant(saved: Group, kind: type[Algorithm]) -> None:
     option = next((option for option in VARIANTS if option in saved), None)
     if option and option not in kind.checks:
         raise ValueError(f"the checkpoint does not fit {kind.name}: it comes from {VARIANTS[option]}")
+    # Users add keys to groups, so another family's option counts only in place of this one's.
+    found = [option for option in FAMILIES if option in saved]
+    if found and not any(option in kind.checks for option in found):
+        raise ValueError(f"the checkpoint does not fit {kind.name}: it comes from an optimizer with {found[0]!r}")
 
 
 class Configurations:

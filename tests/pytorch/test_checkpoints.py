@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 import transformers.optimization
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from fastadafactor.torch import SGD, Adafactor, Adam, AdamW, Lamb, optim
+from fastadafactor.torch import SGD, Adafactor, Adam, AdamW, Lamb, Lion, optim
 
 from .support import (
     assert_close,
@@ -273,3 +273,15 @@ def test_numbers_in_a_checkpoint_load_under_another_default_device():
     with torch.device("meta"):
         target.load_state_dict(saved)
     assert target.state_dict()["state"][0]["RMS"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [(torch.optim.AdamW, Adafactor), (torch.optim.AdamW, optim.Adafactor), (torch.optim.AdamW, SGD), (SGD, Lion)],
+)
+def test_another_familys_checkpoint_is_refused(source, target):
+    saver, loader = source(parameters(), lr=0.5), target(parameters(), lr=0.1)
+    train(saver, [1])
+    with pytest.raises(ValueError, match="checkpoint does not fit"):
+        loader.load_state_dict(saver.state_dict())
+    assert loader.param_groups[0]["lr"] == 0.1
