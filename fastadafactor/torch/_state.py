@@ -82,6 +82,10 @@ def fits(value: Any, param: Tensor, part: Part, device: torch.device) -> bool:
     return part.role != "step" or not value.is_cpu or 0 <= value.item() < MAX_STEP
 
 
+def holds_an_array(value: object) -> bool:
+    return any(map(holds_an_array, value.values())) if isinstance(value, dict) else getattr(value, "ndim", 0) > 0
+
+
 def fitted_state(
     name: str,
     param: Tensor,
@@ -96,6 +100,8 @@ def fitted_state(
     present = {key: value for key in parts if (value := given.get(key)) is not None and not isinstance(value, dict)}
     arrays = parts.keys() - {"step"}
     is_new = not (present.keys() & arrays if arrays else present)
+    if copy and is_new and arrays and any(key not in parts and holds_an_array(value) for key, value in given.items()):
+        raise ValueError(f"the state of {name} lacks {sorted(arrays)}, and has another optimizer's {list(given)}")
     # Only a second moment's correction needs the count.
     optional = OPTIONAL_ROLES if "exp_avg_sq" in algorithm.roles.values() else (*OPTIONAL_ROLES, "step")
     changes: State = {}

@@ -54,6 +54,17 @@ def check_optim_args(args: Any) -> None:
             )
 
 
+def from_bitsandbytes(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of transformers' "lion_32bit", with the momentum under our name for it."""
+
+    def renamed(state: dict[str, Any]) -> dict[str, Any]:
+        momentum = state.get("__bnb_optimizer_quant_state__", state).get("state1")
+        is_32_bit = momentum is not None and momentum.dtype == torch.float32
+        return {"step": state["step"], "exp_avg": momentum} if is_32_bit else state
+
+    return saved | {"state": {key: renamed(state) for key, state in saved["state"].items()}}
+
+
 def other_engine(trainer: Any) -> str | None:
     """What wraps this run, unless that is DDP, FSDP2 or nothing. The rest reshape, split or clip in their own ways."""
     accelerator = trainer.accelerator

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..torch import Lion
 from ..torch._base import Optimizer
 from . import _choice, _clipping
 from ._clipping import Clipping
@@ -62,6 +63,8 @@ class Trainer(transformers.Trainer):
             optimizer = super().create_optimizer(model)
         finally:
             self.optimizer_cls_and_kwargs = given
+        if kind is Lion:
+            optimizer.register_load_state_dict_pre_hook(_choice.from_bitsandbytes)
         self._chosen = None if given else optimizer
         return optimizer
 

@@ -75,6 +75,23 @@ def test_lion(tmp_path):
     assert_same_run(ours, run(Theirs, tmp_path, given=lambda _: {"optimizer_cls_and_kwargs": choice}))
 
 
+@pytest.mark.parametrize("wrapper", ["__bnb_optimizer_quant_state__", None])
+def test_lion_resumes_from_the_state_that_bitsandbytes_saves(tmp_path, wrapper):
+    def save_as_bitsandbytes(dtype):
+        moments = {key: {"state1": state["exp_avg"].to(dtype)} for key, state in saved["state"].items()}
+        states = {key: {"step": 3} | ({wrapper: moment} if wrapper else moment) for key, moment in moments.items()}
+        torch.save(saved | {"state": states}, checkpoint / "optimizer.pt")
+
+    unbroken = run(Ours, tmp_path, optim="lion_32bit", save_strategy="steps", save_steps=3)
+    checkpoint = tmp_path / "checkpoint-3"
+    saved = torch.load(checkpoint / "optimizer.pt")
+    save_as_bitsandbytes(torch.float32)
+    assert_equal(weights(run(Ours, tmp_path, resume=checkpoint, optim="lion_32bit")), weights(unbroken))
+    save_as_bitsandbytes(torch.uint8)
+    with pytest.raises(ValueError, match=r"lacks \['exp_avg'\], and has another optimizer's"):
+        run(Ours, tmp_path, resume=checkpoint, optim="lion_32bit")
+
+
 def test_another_optim_is_left_to_transformers(tmp_path, caplog):
     ours, theirs = (run(kind, tmp_path, optim="rmsprop", optim_args="alpha=0.5") for kind in (Ours, Theirs))
     assert type(ours.optimizer.optimizer) is torch.optim.RMSprop
