@@ -64,7 +64,7 @@ def fitted_state(name: str, algorithm: Algorithm, param: Array, state: State, co
             fitted[key] = value
             continue
         dtype = import_module("ml_dtypes").bfloat16 if part.dtype == "bfloat16" else part.dtype
-        in_its_order = algorithm.elementwise and not param.flags.c_contiguous
+        in_its_order = algorithm.follows_memory(part) and not param.flags.c_contiguous
         fitted[key] = np.zeros_like(param, dtype, subok=False) if in_its_order else np.zeros(part.shape, dtype)
         if value is not None and value.shape == part.shape:
             fitted[key][...] = value

@@ -70,6 +70,24 @@ INLINE vec vmax(vec a, vec b) { return where(a > b, a, b); }
 INLINE vec vsqrt(vec a) { return vsqrtq_f32(a); }
 #endif
 
+/* `old` where it equals `fresh`. While subnormals are flushed, one equals 0, and so survives having nothing added. */
+INLINE vec unless_equal(vec fresh, vec old) {
+#if LANES == 16
+    return _mm512_mask_mov_ps(old, _mm512_cmp_ps_mask(fresh, old, _CMP_NEQ_UQ), fresh);
+#else
+    return where(fresh == old, old, fresh);
+#endif
+}
+
+/* Unrolled, so that a caller's own arrays turn into registers, and only the values that it uses are converted. */
+INLINE void splat_each(vec *values, int *nonzero, const double *from, int count) {
+    _Pragma("GCC unroll 128") for (int i = 0; i < count; i++) {
+        int flag = from[i] != 0;
+        __asm__("" : "+r"(flag)); /* or a loop compares the doubles again at each use */
+        values[i] = splat(from[i]), nonzero[i] = flag;
+    }
+}
+
 /* a * b + c. The build turns contraction off, so a loop's body and its tail round alike. */
 INLINE vec madd(vec a, vec b, vec c) {
 #if defined(__FMA__)

@@ -18,8 +18,9 @@ from steps.names cimport (
 )
 from steps.operands cimport (
     DL_CPU, DL_CUDA, DL_PINNED, DLExchange, DLTensor, View, bind, describe_array, describe_tensor, indices_in,
-    order_by_memory, take_shape,
+    lies_within, take_shape,
 )
+from steps.orders cimport order_by_memory, order_factored
 from steps.overlap cimport meeting_extents
 from steps.table cimport EXTENTS, SHARED_SUMS, list_addresses, list_extents, list_strides
 from views cimport hold
@@ -74,6 +75,18 @@ cdef class Recipe:
         return self.latest
 
 
+cdef enum:
+    SMALL_STORAGE = 1 << 16  # bytes
+
+
+cdef class Seen:
+    """What takes torch longest to tell of a tensor. It holds while that tensor keeps its address."""
+
+    cdef object tensor, storage
+    cdef char* data
+    cdef size_t offset
+
+
 cdef class Slot:
     """What is known of a parameter between steps: its name for messages, its stream of rounding noise, and its state.
 
@@ -93,13 +106,14 @@ cdef class Slot:
     cdef readonly list keys  # by operand
     cdef int dtypes[<int>OPERANDS]
     cdef tuple shape
+    cdef list seen  # by operand, for small tensors, which cost little to keep alive
     cdef object state_kind
     cdef Memo memo
     cdef int64_t version
     cdef uint32_t weights_hash
 
     def __init__(self, str name, uint64_t stream, double squares=0, double probe=0, bint trusted=False):
-        self.name, self.stream = name, stream
+        self.name, self.stream, self.seen = name, stream, [None] * OPERANDS
         self.memo = Memo(squares, probe, trusted)
 
     def __reduce__(self):
@@ -113,6 +127,7 @@ cdef class Slot:
         """Notes what Python has checked. The fast check then holds each entry to it."""
         self.state_kind, self.shape, self.parts, self.axes = algorithm.state_kind, shape, parts, axes
         self.direct, self.device = direct, 0
+        self.seen = [None] * OPERANDS
         self.keys, self.dtypes[<int>WEIGHTS] = [None] * OPERANDS, DTYPES.get(dtype, UNSUPPORTED)
         for key, part in parts.items():
             self.keys[NUMBERS[part.role]] = key
@@ -148,6 +163,7 @@ cdef class Batch:
     cdef object tensor_type, parameter_type, unwrap, export
     cdef const DLExchange* exchange
     cdef list owners, states, watched
+    cdef Coefficients coefficients  # the last job's
     cdef bint watches
     cdef int64_t wanted_device, last_device
     cdef readonly list slots
@@ -193,11 +209,12 @@ cdef class Batch:
                 job.operands[operand].data = hold(self.owners, state[(<Slot>slot).keys[operand]])
         job.memo = NULL
 
-    cdef bint describe(self, View* view, value, bint written) except -1:
+    cdef bint describe(self, View* view, value, Slot slot, int operand) except -1:
         cdef DLTensor exported
+        cdef Seen seen
         if self.export is None:
             self.owners.append(value)
-            return describe_array(view, value, written) and view.dtype != UNSUPPORTED
+            return describe_array(view, value, operand != GRADIENT) and view.dtype != UNSUPPORTED
         if type(value) is not self.tensor_type and type(value) is not self.parameter_type:
             value = self.unwrap(value)
             if value is None:
@@ -215,7 +232,19 @@ cdef class Batch:
         self.last_device = <int64_t>exported.device_type << 32 | <uint32_t>exported.device_id
         if self.wanted_device and self.last_device != self.wanted_device:
             return False
-        return describe_tensor(view, value, &exported, self.owners) and view.dtype != UNSUPPORTED
+        if not describe_tensor(view, &exported):
+            return False
+        seen = <Seen>slot.seen[operand]
+        if seen is None or seen.tensor is not value or seen.data != view.data:
+            if value.is_neg():  # DLPack hides a lazy negation
+                return False
+            seen = Seen.__new__(Seen)
+            seen.tensor, seen.data = value, view.data
+            seen.storage, seen.offset = value.untyped_storage(), value.storage_offset()
+            if operand != GRADIENT:  # which is new at each step
+                slot.seen[operand] = seen if not self.watches and seen.storage.nbytes() <= SMALL_STORAGE else None
+        self.owners.append(seen)
+        return lies_within(view, seen.offset, seen.storage)
 
     cdef bint append(self, tuple entry, bint checked) except -1:
         param, grad, state, algorithm, given_slot = entry
@@ -235,14 +264,14 @@ cdef class Batch:
         if not checked and self.watches != (slot.device != 0):
             return False
         if self.export is not None:
-            if not (self.watches or param.is_cpu):
+            if not (self.watches or slot.seen[WEIGHTS] is not None or param.is_cpu):
                 return False
             try:
                 version = param._version
             except RuntimeError:  # it was made in inference mode
                 if not checked:
                     return False
-        if not (self.describe(&weights, param, True) and self.describe(&gradient, grad, False)):
+        if not (self.describe(&weights, param, slot, WEIGHTS) and self.describe(&gradient, grad, slot, GRADIENT)):
             return False
         if weights.dtype != slot.dtypes[<int>WEIGHTS] or not has_shape(&weights, slot.shape):
             return False
@@ -250,6 +279,7 @@ cdef class Batch:
             return False
         memset(job, 0, sizeof(Job))
         job.settings, job.grad_scale = &recipe.settings, recipe.settings.grad_scale
+        job.sharded = slot.shard is not None
         bind(&job.given_weights, &weights, NULL, self.owners)
         bind(&job.given_gradient, &gradient, NULL, self.owners)
         job.operands[<int>WEIGHTS], job.operands[<int>GRADIENT] = job.given_weights, job.given_gradient
@@ -269,10 +299,13 @@ cdef class Batch:
             slot.memo.trusted &= slot.version == version
             slot.version = version + 1
         job.stream, job.first_index = slot.stream, slot.first_index
-        job.weights_hash = &(slot if slot.whole is None else slot.whole).weights_hash
+        if slot.whole is not None:
+            job.weights_hash = &slot.whole.weights_hash
         cdef Coefficients coefficients = recipe.at(job.step)
         job.k = coefficients.k
-        self.owners.append((recipe, coefficients))
+        if coefficients is not self.coefficients:
+            self.owners.append((recipe, coefficients))
+            self.coefficients = coefficients
         self.states.append(state)
         self.slots.append(slot)
         if not self.watches:
@@ -285,24 +318,14 @@ cdef class Batch:
 
     cdef bint lay_out(self, Job* job, const View* weights, tuple axes, int* order) except -1:
         """Sets the job's extent. Returns whether its operands take their axes in another order."""
-        cdef int row_axis, column_axis, axis, place = 0
         job.whole_size = job.slices = job.size = job.given_weights.size
-        job.whole_rows = job.whole_columns = job.rows = job.columns = 1
-        if not axes:
-            if job.settings.elementwise and job.given_weights.axes and order_by_memory(weights, order):
-                job.given_indices = indices_in(weights, order, self.owners)
-            return job.given_indices != NULL
-        row_axis, column_axis = axes
-        job.factored, job.slices = True, 1
-        job.whole_rows = job.rows = weights.shape[row_axis]
-        job.whole_columns = job.columns = weights.shape[column_axis]
-        for axis in range(weights.rank):
-            if axis != row_axis and axis != column_axis:
-                order[place] = axis
-                place += 1
-                job.slices *= weights.shape[axis]
-        order[place], order[place + 1] = row_axis, column_axis
-        return row_axis != place
+        job.whole_rows = job.whole_columns = job.rows = job.between = job.columns = job.inner = 1
+        if axes:
+            job.factored = True
+            return order_factored(job, weights, axes[0], axes[1], order, job.sharded or self.watches)
+        if job.settings.elementwise and job.given_weights.axes and order_by_memory(weights, order):
+            job.given_indices = indices_in(weights, order, self.owners)
+        return job.given_indices != NULL
 
     cdef bint bind_state(self, Job* job, Slot slot, state, const View* weights, const int* order) except -1:
         cdef View view
@@ -321,7 +344,7 @@ cdef class Batch:
                     return False
                 job.step += <int64_t>value
                 continue
-            if not self.describe(&view, value, True) or view.dtype != slot.dtypes[operand]:
+            if not self.describe(&view, value, slot, operand) or view.dtype != slot.dtypes[operand]:
                 return False
             lost_axis = slot.axes[1] if operand == EXP_AVG_SQ_ROW else slot.axes[0] if operand == EXP_AVG_SQ_COL else -1
             if view.rank != 0 if operand >= RMS else not take_shape(&view, weights, lost_axis):
@@ -336,7 +359,7 @@ cdef class Batch:
 
     cdef int bind_shard(self, Job* job, Slot slot) except -1:
         shape, row_sums, column_sums, slice_sums = slot.shard
-        job.sharded, job.whole_size = True, math.prod(shape)
+        job.whole_size = math.prod(shape)
         if job.factored:
             job.whole_rows, job.whole_columns = shape[slot.axes[0]], shape[slot.axes[1]]
         job.row_sums, job.column_sums = floats_of(row_sums), floats_of(column_sums)

@@ -18,7 +18,7 @@ from new_arrays cimport new_like
 from rules.activations cimport activation_loops
 from rules.optimizers cimport derive, optimizer_loops
 from rules.vocabulary cimport SCALARS, Constants, Loop
-from slots cimport GRAD, MASK, ONE_MINUS, OUT
+from slots cimport GATE_OUT, GRAD, MASK, ONE_MINUS, OUT
 from vec cimport splat
 from views cimport hold
 
@@ -271,14 +271,15 @@ def run_over_rows(str rule, Py_ssize_t size, Py_ssize_t width, dict operands, in
     cdef Traversal job
     cdef Constants constants
     cdef Py_ssize_t first, stride
-    cdef int slot, dtype
+    cdef int slot, dtype, kind
     cdef list views = []
     start_traversal(&job, find_loop(rule), CHANNELS if channels else ROWS)
     job.frame.constants, job.size, job.width, job.channels = &constants, size, width, channels
     for name, (array, first, stride) in operands.items():
         slot = constant(name)
         dtype = F32 if slot == MASK else dtype_tag(<cnp.ndarray>array)
-        bind(&job, slot, UPDATED, hold(views, array) + first * item_size(dtype), dtype, stride)
+        kind = RESULT if slot in (OUT, GATE_OUT) else UPDATED if slot == MASK else INPUT
+        bind(&job, slot, kind, hold(views, array) + first * item_size(dtype), dtype, stride)
     # A mask's bits are addressed by whole vectors from the start.
     job.aligned_slot = -1 if "mask" in operands else OUT
     with nogil:

@@ -1,9 +1,15 @@
 """The steps of the optimizer classes, over a table of jobs that batch.pyx has filled."""
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.pycapsule cimport PyCapsule_New
+from libc.stdint cimport uint64_t
 from steps.blocks cimport CACHE_LINE, aligned
-from steps.job cimport GATHER, Job, Kernel
-from steps.schedule cimport Schedule, algorithm_scratch, job_scratch, run_jobs, share_out
+from steps.board cimport Event, Log
+from steps.course cimport algorithm_scratch
+from steps.job cimport APPLY, GATHER, Job, Kernel
+from steps.noise cimport hash_first_pieces
+from steps.schedule cimport Schedule, set_desks, share_out, work
+from tasks cimport float_mode, flushing, start_workers, swap_float_mode
 
 cnp.import_array()
 
@@ -25,22 +31,41 @@ cdef cnp.ndarray keep_scratch(Job* jobs, Py_ssize_t count):
     return scratch
 
 
-cdef object run(Job* jobs, Py_ssize_t count, int phases, int threads):
+cdef object carry_out(Schedule* schedule, Job* jobs, Py_ssize_t count, int phases, int threads, Log* log):
     kept = keep_scratch(jobs, count) if phases == GATHER else None
-    cdef bytearray runs = bytearray(count * sizeof(Job*))
-    cdef Schedule schedule = share_out(jobs, count, <Job**><char*>runs, phases, threads)
-    cdef Py_ssize_t for_split = 0, index
-    for index in range(count):
-        if jobs[index].split:
-            for_split = max(for_split, job_scratch(&jobs[index], phases))
-        else:
-            schedule.scratch_each = max(schedule.scratch_each, job_scratch(&jobs[index], phases))
-    cdef cnp.ndarray scratch = new_scratch(max(for_split, schedule.scratch_each * schedule.threads))
-    schedule.scratch = aligned(<float*>cnp.PyArray_DATA(scratch))
+    cdef bytes lists = PyBytes_FromStringAndSize(NULL, (count + 1) * sizeof(Job*))
+    share_out(schedule, jobs, count, <Job**><char*>lists, phases, threads)
+    schedule.log = log
+    cdef cnp.ndarray scratch = new_scratch(set_desks(schedule, NULL))
+    cdef uint64_t callers_mode
+    set_desks(schedule, aligned(<float*>cnp.PyArray_DATA(scratch)))
     with nogil:
-        run_jobs(jobs, count, &schedule)
+        # A moment whose gradient stays 0 would stick among the subnormals, where arithmetic is several times slower.
+        callers_mode = swap_float_mode(flushing(float_mode()))
+        if phases & APPLY:
+            hash_first_pieces(jobs, count)
+        start_workers(work, schedule, 1 if log else schedule.threads)
+        swap_float_mode(callers_mode)
     return kept
 
 
-cdef Kernel kernel = run
+cdef object run(Job* jobs, Py_ssize_t count, int phases, int threads):
+    cdef Schedule schedule
+    return carry_out(&schedule, jobs, count, phases, threads, NULL)
+
+
+cdef object record(Job* jobs, Py_ssize_t count, int phases, int threads):
+    """Cuts the work for `threads`, but does it all on this thread, and adds the time of each event to RECORDINGS."""
+    cdef Schedule schedule
+    cdef cnp.npy_intp[2] shape = [1 << 20, 2]
+    cdef cnp.ndarray events = cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT64, False)
+    cdef Log log = Log(<Event*>cnp.PyArray_DATA(events), 0, shape[0])
+    kept = carry_out(&schedule, jobs, count, phases, threads, &log)
+    RECORDINGS.append((schedule.threads, schedule.large_desks, events[:log.count]))
+    return kept
+
+
+cdef Kernel kernel = run, recording_kernel = record
 KERNEL = PyCapsule_New(<void*>kernel, "kernel", NULL)
+RECORDING_KERNEL = PyCapsule_New(<void*>recording_kernel, "kernel", NULL)
+RECORDINGS = []

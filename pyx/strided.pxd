@@ -119,10 +119,9 @@ cdef inline void copy_task(const void* job, Py_ssize_t index) noexcept nogil:
         copy_part(copy, 8, index)
 
 
-cdef inline void copy_in_tiles(
-    char* strided, const Axes* axes, char* dense, int size, bint back, int threads
+cdef inline void plan_copy(
+    Copy* copy, char* strided, const Axes* axes, char* dense, int size, bint back
 ) noexcept nogil:
-    cdef Copy copy
     cdef int densest = axes.count - 1, axis
     for axis in range(axes.count):
         if 0 < llabs(axes.stride[axis]) < llabs(axes.stride[densest]):
@@ -142,8 +141,18 @@ cdef inline void copy_in_tiles(
     copy.columns_per_tile = COPY_TILE // copy.rows_per_tile
     copy.row_tiles = ceil_div(copy.rows.elements, copy.rows_per_tile)
     copy.column_tiles = ceil_div(copy.columns.elements, copy.columns_per_tile)
-    threads = threads_worth_using(threads, axes.elements, 4 * COPY_TILE)
-    run_tasks(copy_task, &copy, copy.outer.elements * copy.row_tiles * copy.column_tiles, threads)
+
+
+cdef inline Py_ssize_t copy_tasks(const Copy* copy) noexcept nogil:
+    return copy.outer.elements * copy.row_tiles * copy.column_tiles
+
+
+cdef inline void copy_in_tiles(
+    char* strided, const Axes* axes, char* dense, int size, bint back, int threads
+) noexcept nogil:
+    cdef Copy copy
+    plan_copy(&copy, strided, axes, dense, size, back)
+    run_tasks(copy_task, &copy, copy_tasks(&copy), threads_worth_using(threads, axes.elements, 4 * COPY_TILE))
 
 
 cdef inline void copy_strided(

@@ -11,14 +11,10 @@ cdef extern from "crowding.h" nogil:
 
 cdef extern from "float_mode.h" nogil:
     uint64_t float_mode()
+    uint64_t flushing(uint64_t mode)
     uint64_t swap_float_mode(uint64_t mode)
 
-cdef extern from * nogil:
-    enum: RELAXED "__ATOMIC_RELAXED"
-    Py_ssize_t fetch_add "__atomic_fetch_add"(Py_ssize_t* counter, Py_ssize_t amount, int order)
-
 ctypedef void (*Task)(const void* job, Py_ssize_t index) noexcept nogil
-ctypedef void (*WorkerTask)(const void* job, Py_ssize_t index, int worker) noexcept nogil
 ctypedef void (*Worker)(void* tasks, int worker) noexcept nogil
 
 cdef struct Range:
@@ -29,12 +25,6 @@ cdef struct Shares:
     const void* job
     Py_ssize_t count
     int workers
-    bint backwards
-
-cdef struct Queue:
-    WorkerTask task
-    const void* job
-    Py_ssize_t count, taken
 
 
 cdef inline Range nth_range(Py_ssize_t index, Py_ssize_t length, Py_ssize_t total) noexcept nogil:
@@ -71,26 +61,10 @@ cdef inline void run_share(void* tasks, int worker) noexcept nogil:
     cdef Py_ssize_t start = ceil_div(shares.count * worker, shares.workers), index
     cdef Py_ssize_t stop = ceil_div(shares.count * (worker + 1), shares.workers)
     for index in range(start, stop):
-        shares.task(shares.job, start + stop - 1 - index if shares.backwards else index)
+        shares.task(shares.job, index)
 
 
-cdef inline void drain_queue(void* tasks, int worker) noexcept nogil:
-    cdef Queue* queue = <Queue*>tasks
-    cdef Py_ssize_t index = fetch_add(&queue.taken, 1, RELAXED)
-    while index < queue.count:
-        queue.task(queue.job, index, worker)
-        index = fetch_add(&queue.taken, 1, RELAXED)
-
-
-cdef inline void run_tasks(
-    Task task, const void* job, Py_ssize_t count, int threads, bint backwards=False
-) noexcept nogil:
-    """Each thread gets the same tasks in every pass. Going backwards, it starts with those still in its cache."""
-    cdef Shares shares = Shares(task, job, count, threads if count > 1 else 1, backwards)
+cdef inline void run_tasks(Task task, const void* job, Py_ssize_t count, int threads) noexcept nogil:
+    """Each thread gets the same tasks in every pass."""
+    cdef Shares shares = Shares(task, job, count, threads if count > 1 else 1)
     start_workers(run_share, &shares, shares.workers)
-
-
-cdef inline void run_queued_tasks(WorkerTask task, const void* job, Py_ssize_t count, int threads) noexcept nogil:
-    """Each task goes, in order, to the next free worker, and is told its number, which is below `threads`."""
-    cdef Queue queue = Queue(task, job, count, 0)
-    start_workers(drain_queue, &queue, threads if count > 1 else 1)

@@ -14,6 +14,8 @@ cdef extern from "storage.h" nogil:
     vec vmax(vec a, vec b)
     vec vsqrt(vec a)
     vec vrsqrt(vec a)
+    vec unless_equal(vec fresh, vec old)
+    void splat_each(vec* values, bint* nonzero, const double* source, int count)
     vec madd(vec a, vec b, vec c)
     float sum_lanes(vec a)
     float max_lanes(vec a)

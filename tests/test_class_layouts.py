@@ -7,6 +7,7 @@ import fastadafactor as fa
 
 from .layouts import LAYOUTS
 from .support import assert_same_bits, bfloat16, normal, run_python
+from .test_factored_layouts import assert_follows_formula
 
 KINDS = [
     (fa.Adafactor, {}),
@@ -22,6 +23,11 @@ SHAPES = [
     *[(2, width) for width in (15, 17, 63, 64, 65, 1023, 1025)],
     *[(70, width) for width in (1, 31, 32, 255, 257)],
     *[(2047,), (4097,), (33, 1000), (257, 257), (5, 8, 8), (5, 45, 46), (8, 6, 3, 3), (40, 33, 1, 1), ()],
+]
+# Adafactor's matrices of 1,024 elements or more, whose own order of axes changes the rounding.
+SUMMED_IN_MEMORY_ORDER = [
+    *[(2, 1023), (2, 1025), (70, 31), (70, 32), (70, 255), (70, 257)],
+    *[(33, 1000), (257, 257), (5, 45, 46), (40, 33, 1, 1)],
 ]
 
 
@@ -41,7 +47,10 @@ def test_any_layout_gives_the_bits_of_the_contiguous_copy(kind, options, name, d
     params, grads = ([normal(shape, dtype, seed) for shape in SHAPES] for seed in (0, 1))
     if laid_out != "weights":
         grads = [layout.copy(grad) for grad in grads]
-    expected = stepped(kind, options, [param.copy() for param in params], [np.array(grad, order="C") for grad in grads])
+    copies = [param.copy() for param in params]
+    if kind is fa.Adafactor and laid_out != "gradients" and name in ("fortran", "channels_last"):
+        copies = [layout.copy(copy) if copy.shape in SUMMED_IN_MEMORY_ORDER else copy for copy in copies]
+    expected = stepped(kind, options, copies, [np.array(grad, order="C") for grad in grads])
     if laid_out != "gradients":
         params = [layout.copy(param) for param in params]
         if not layout.writable:
@@ -50,6 +59,15 @@ def test_any_layout_gives_the_bits_of_the_contiguous_copy(kind, options, name, d
             return
     for key, value in stepped(kind, options, params, grads).items():
         assert_same_bits(np.array(value, order="C"), expected[key])
+
+
+@pytest.mark.parametrize("shape", SUMMED_IN_MEMORY_ORDER, ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("factor", ["last", "largest"])
+def test_adafactor_follows_the_formula_in_memory_order(shape, dtype, factor):
+    axes = list(range(len(shape)))
+    for order in axes[::-1], [0, *axes[2:], 1]:
+        assert_follows_formula(normal(shape, dtype), [normal(shape, dtype, seed) for seed in (1, 2)], order, factor)
 
 
 def test_every_class_steps_on_a_stack_of_128_kib(isa):

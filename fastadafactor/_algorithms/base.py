@@ -121,6 +121,10 @@ class Algorithm:
         """The axes of the rows and of the columns, or none."""
         return ()
 
+    def follows_memory(self, part: Part) -> bool:
+        """Whether the kernels read this part in the weights' own order of axes, so that it should have that order."""
+        return self.elementwise or (part.role == "exp_avg" and bool(self.factored_axes(part.shape)))
+
     def check_factoring(self, saved: str) -> None:
         if saved != (own := self.options.get("factor", "last")):
             raise ValueError(f"the state was saved with factor={saved!r}, and cannot be used with factor={own!r}")

@@ -18,7 +18,14 @@ from .tally import Tally
 
 def step(entries: list[Entry], front: FrontEnd, tally: Tally, clips: bool, peers: Peers | None = None) -> None:
     """Updates the entries' weights and state, or raises and changes nothing."""
-    backends = admit(entries, front)
+    cpu = Batch(_native.optimizers.KERNEL, len(entries), front.tensors, front.share_of_cores)
+    declined = cpu.extend(entries, 0)
+    if declined == len(entries) and not (clips or peers or cpu.suspects()):  # what follows, in a microsecond less
+        front.commit()
+        skips = cpu.run()
+        tally.record(cpu.add_grad_squares(0.0), [skips], False)
+        return
+    backends = admit_rest(entries, declined, cpu, front)
     front.commit()
     squares = None
     if clips:
@@ -60,7 +67,10 @@ def in_common_range(squares: Values, backends: Sequence[Backend]) -> Values:
 def admit(entries: list[Entry], front: FrontEnd) -> Sequence[Backend]:
     """Checks each entry, and hands it to its backend."""
     cpu = Batch(_native.optimizers.KERNEL, len(entries), front.tensors, front.share_of_cores)
-    declined = cpu.extend(entries, 0)
+    return admit_rest(entries, cpu.extend(entries, 0), cpu, front)
+
+
+def admit_rest(entries: list[Entry], declined: int, cpu: Batch, front: FrontEnd) -> Sequence[Backend]:
     backends = (cpu,) if declined == len(entries) else distribute(entries, declined, cpu, front)
     refuse_overlap(cpu)
     return backends

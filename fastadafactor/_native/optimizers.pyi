@@ -1,1 +1,3 @@
 KERNEL: object
+RECORDING_KERNEL: object
+RECORDINGS: list[tuple[int, int, object]]

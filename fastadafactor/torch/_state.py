@@ -40,7 +40,7 @@ def local_shape(param: Tensor, part: Part) -> tuple[int, ...]:
 def zero_state(param: Tensor, part: Part, algorithm: Algorithm, device: torch.device) -> Tensor:
     weights, dtype, shape = local(param), stored_dtype(param, part), local_shape(param, part)
     with torch.inference_mode(False):
-        if algorithm.elementwise and shape and not weights.is_contiguous():
+        if algorithm.follows_memory(part) and shape and not weights.is_contiguous():
             state = torch.zeros_like(
                 weights, dtype=dtype, device=device
             )  # torch's fused kernels count on equal strides

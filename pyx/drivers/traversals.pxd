@@ -2,6 +2,7 @@
 from drivers.channels cimport run_channels
 from drivers.indexed cimport row_of, run_indexed
 from drivers.kinds cimport ALL_ROWS, CHANNELS, DENSE, INPUT, IN_TURN, ROWS, SUMMED
+from drivers.short_rows cimport SHORT_ROW, run_short_rows
 from drivers.spans cimport BYTES_AHEAD, CACHE_LINE, STREAMED_BYTES, Operand, Traversal, point, run_rows, run_span
 from dtype cimport F32, item_size
 from output cimport finish_streaming
@@ -58,6 +59,8 @@ cdef inline void run_part(const void* shared, Py_ssize_t part) noexcept nogil:
     cdef Frame frame = job.frame
     if job.kind == DENSE:
         run_span(job, &frame, start, stop)
+    elif job.kind == ROWS and job.width < SHORT_ROW:
+        run_short_rows(job, &frame, start, stop)
     elif job.kind == ROWS:
         run_rows(job, &frame, start, stop)
     elif job.kind == CHANNELS:
@@ -76,7 +79,7 @@ cdef inline void traverse(Traversal* job, int threads) noexcept nogil:
     if job.kind == IN_TURN or job.kind == SUMMED:
         work = job.key_count * (job.width + ROW_COST)
     elif job.kind == ROWS:
-        work += job.size // job.width * ROW_COST
+        work += job.size // job.width * (ROW_COST if job.width >= SHORT_ROW else 2)
     job.parts = threads if work * job.operand_count >= THREADED_WORK and not faster_alone(work) else 1
     if work:
         run_tasks(run_part, job, job.parts, job.parts)

@@ -5,20 +5,27 @@
 # and likewise with the axes exchanged. So the first pass gathers w beside the plain sums, and no update is ever stored.
 from apart cimport apart
 from dtype cimport F32, item_size
+from factored.interleaved cimport factors_in_turns, fold_lines, spread_row_scales, sum_lines
 from factored.lines cimport Lines, lines_to_rows, rows_to_lines
 from factored.plan cimport (
     NARROW, PANEL_LINES, ROWS, WIDE, Averaging, Axis, BlockNotes, Plan, advance, statistic, thread_tile,
 )
-from factored.update cimport Rectangle, add_weight_squares, clear_sums, multiply_factors, update_flat, update_panel
+from factored.update cimport (
+    Factors, Rectangle, add_weight_squares, clear_sums, multiply_factors, outer_product, update_flat, update_panel,
+)
 from factored.weights cimport store_state
 from libc.float cimport DBL_MAX
 from libc.math cimport sqrt
 from libc.string cimport memcpy, memset
 from steps.job cimport Job, Operand, Totals
 from steps.names cimport GRADIENT
-from steps.squares cimport CHUNK, FOLD_COLUMNS, FOLD_ROWS, SUM_COLUMNS, SUM_ROWS, Panel, sum_panel
-from tasks cimport ceil_div
+from steps.squares cimport CHUNK, FOLD_ROWS, SUM_COLUMNS, Panel, put, sum_panel
+from tasks cimport Range, ceil_div, nth_range
 from vec cimport LANES, element, first_lanes, load, madd, max_lanes, splat, store, sum_lanes, vec, vmax, vrsqrt
+
+cdef enum:
+    REDUCED_AT_ONCE = 512  # floats of each block's partial sums
+
 
 cdef inline float* partials_of(const Plan* plan, Py_ssize_t block) noexcept nogil:
     return plan.partials + block * 2 * plan.pitch
@@ -31,7 +38,8 @@ cdef inline Rectangle panel_place(
     if plan.layout == WIDE:
         return Rectangle(slice * rows * columns + first, rows, count, columns)
     if not flat:
-        return Rectangle((slice * rows + first) * columns, count, columns, columns)
+        columns *= plan.job.inner
+        return Rectangle((slice * rows + first) * plan.shared.length, count * plan.job.between, columns, columns)
     return Rectangle((slice * rows + first) * columns, 1, count * columns, 0)
 
 
@@ -42,19 +50,25 @@ cdef inline Panel gradient_panel(
     cdef const Job* job = plan.job
     cdef const Operand* grad = &job.operands[<int>GRADIENT]
     cdef char* data = element(grad.data, grad.dtype, place.start)
-    cdef Py_ssize_t next_panel = (count * place.width if plan.layout == ROWS else count) * item_size(grad.dtype)
+    cdef Py_ssize_t next_panel = (place.height * place.width if plan.layout == ROWS else count) * item_size(grad.dtype)
     if plan.layout != NARROW or job.columns == 1:  # one column already lies like a row
-        return Panel(data, grad.dtype, place.height, place.width, place.stride, job.grad_scale, next_panel)
+        return Panel(
+            data, grad.dtype, place.height, place.width, place.stride, job.grad_scale, next_panel, plan.layout == ROWS
+        )
     lines_to_rows(Lines(data, grad.dtype, count, job.columns, tile, plan.panel_lines))
-    return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0)
+    return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0, False)
 
 
 cdef inline double sum_state(const Operand* state, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
-    cdef vec total = splat(0)
-    cdef Py_ssize_t i
-    for i from 0 <= i < count by LANES:
-        total += load(state.data, state.dtype, start + i, count - i)
-    return sum_lanes(total)
+    cdef double total = 0
+    cdef vec part
+    cdef Py_ssize_t chunk, i
+    for chunk from 0 <= chunk < count by CHUNK:
+        part = splat(0)
+        for i from chunk <= i < min(chunk + CHUNK, count) by LANES:
+            part += load(state.data, state.dtype, start + i, count - i)
+        total += sum_lanes(part)
+    return total
 
 
 cdef struct OwnSums:
@@ -93,14 +107,20 @@ cdef inline OwnSums weigh_panel(
     return totals
 
 
+cdef inline void sum_own_lines(const Plan* plan, const Panel* panel, float* sums) noexcept nogil:
+    if plan.layout == ROWS:
+        sum_lines(plan.job, panel, sums)
+    else:
+        sum_panel(SUM_COLUMNS, panel, sums, NULL, NULL)
+
+
 cdef inline void gather_matrix_block(const void* context, Py_ssize_t block) noexcept nogil:
     cdef const Plan* plan = <Plan*>context
-    cdef const Job* job = plan.job
     cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
     cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line
     cdef vec* tile = thread_tile(0)
     cdef vec buffer[PANEL_LINES / LANES]
-    cdef vec weights[PANEL_LINES / LANES]
+    cdef vec weights[PANEL_LINES / LANES + 1]
     cdef vec peak = splat(0)
     cdef OwnSums sums
     cdef float* partials = partials_of(plan, block)
@@ -110,21 +130,22 @@ cdef inline void gather_matrix_block(const void* context, Py_ssize_t block) noex
     cdef Panel panel
     memset(partials, 0, 2 * plan.pitch * sizeof(float))
     for first from begin <= first < end by plan.panel_lines:
-        count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
+        count, line = min(plan.panel_lines, end - first), (slice * plan.lines + first) * plan.interleaved
         own_sums = plan.own_sums + line if plan.own_sums else <float*>buffer
         panel = gradient_panel(plan, slice, first, count, <float*>tile)
-        sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
-        sums = weigh_panel(plan, line, count, own_sums, weights, False, 1)
+        sum_own_lines(plan, &panel, own_sums)
+        sums = weigh_panel(plan, line, count * plan.interleaved, own_sums, weights, False, 1)
         peak = vmax(peak, sums.peak)
         totals.grad_squares += sum_lanes(sums.squares)
         old_rows += sum_lanes(sums.old)
-        sum_panel(
-            FOLD_COLUMNS if plan.layout == ROWS else FOLD_ROWS, &panel, partials, partials + plan.pitch, <float*>weights
-        )
+        if plan.layout == ROWS:
+            fold_lines(plan, &panel, partials, <float*>weights)
+        else:
+            sum_panel(FOLD_ROWS, &panel, partials, partials + plan.pitch, <float*>weights)
         if plan.gathers_param:
             apart(add_weight_squares, plan, panel_place(plan, slice, first, count, plan.flat), &totals.param_squares)
-    if plan.layout == WIDE:
-        old_rows = sum_state(&plan.shared.state, slice * job.rows, job.rows) if begin == 0 else 0
+    if not plan.own_is_rows:
+        old_rows = sum_state(&plan.shared.state, slice * plan.shared.length, plan.shared.length) if begin == 0 else 0
     plan.totals[block], plan.notes[block] = totals, BlockNotes(0, old_rows, max_lanes(peak), 0, False)
 
 
@@ -136,19 +157,33 @@ cdef inline double mean_row_share(const Plan* plan, Py_ssize_t slice) noexcept n
     for block in range(first, first + plan.slice_blocks):
         old += plan.notes[block].old_rows
         squares += plan.totals[block].grad_squares
-    return (plan.averaging.keep * old * job.columns + plan.averaging.take * squares) / area
+    old *= job.rows if job.transposed else job.columns
+    return (plan.averaging.keep * old + plan.averaging.take * squares) / area
 
 
-cdef inline void reduce_slice(const void* context, Py_ssize_t slice) noexcept nogil:
-    """Adds a slice's partial sums into its first block's, pairwise."""
+cdef inline Py_ssize_t reductions_in_a_slice(const Plan* plan) noexcept nogil:
+    return ceil_div(2 * plan.pitch, REDUCED_AT_ONCE)
+
+
+cdef inline void reduce_partials(const void* context, Py_ssize_t task) noexcept nogil:
+    """Adds a range of a slice's partial sums into its first block's, pairwise."""
     cdef const Plan* plan = <Plan*>context
-    cdef float* partials = partials_of(plan, slice * plan.slice_blocks)
-    cdef Py_ssize_t length = 2 * plan.pitch, gap = 1, block, j
-    while gap < plan.slice_blocks:
-        for block from 0 <= block < plan.slice_blocks - gap by 2 * gap:
-            for j in range(block * length, (block + 1) * length):
-                partials[j] += partials[j + gap * length]
-        gap *= 2
+    cdef Py_ssize_t length = 2 * plan.pitch, each = reductions_in_a_slice(plan), block, gap, j
+    cdef Range part = nth_range(task % each, REDUCED_AT_ONCE, length)
+    cdef float* partials = partials_of(plan, task // each * plan.slice_blocks)
+    cdef float* sums
+    # From the last block down, so that both halves of a pair are complete, and still in the cache.
+    for block from plan.slice_blocks > block >= 0:
+        sums, gap = partials + block * length, 1
+        while not block & gap and block + gap < plan.slice_blocks:
+            for j from part.start <= j < part.stop by LANES:
+                put(sums, j, part.stop - j, load(sums, F32, gap * length + j, part.stop - j), True)
+            gap *= 2
+
+
+cdef inline void export_sums(const Plan* plan, Py_ssize_t slice) noexcept nogil:
+    """Leaves what other shards add to."""
+    cdef const float* partials = partials_of(plan, slice * plan.slice_blocks)
     if plan.shared.exchanged:
         memcpy(plan.shared.exchanged + slice * plan.shared.length, partials, plan.shared.length * sizeof(float))
     if plan.job.slice_sums:
@@ -163,6 +198,22 @@ cdef inline vec shared_statistic(const Plan* plan, Py_ssize_t slice, Py_ssize_t 
     return statistic(plan.averaging, axis, old, load(sums, F32, j, axis.length - j))
 
 
+cdef inline const float* interleaved_row_scales(const Plan* plan, Py_ssize_t slice) noexcept nogil:
+    cdef float* values = plan.row_scales + slice * plan.scales_pitch
+    cdef Py_ssize_t length = plan.own.length if plan.own_is_rows else plan.shared.length, j
+    cdef vec new
+    for j from 0 <= j < length by LANES:
+        if plan.own_is_rows:
+            new = load(plan.own_sums, F32, slice * length + j, length - j)
+            new = advance(plan.averaging, plan.own, slice * length + j, length - j, new, False)
+        else:
+            new = shared_statistic(plan, slice, j)
+        store(values, F32, j, LANES, new)
+    store(values, F32, length, LANES, splat(0))
+    spread_row_scales(plan, values)
+    return values
+
+
 cdef inline void combine_slice(const void* context, Py_ssize_t slice) noexcept nogil:
     """Sums the update's squares, and leaves the shared axis's factors in place of the weighted sums."""
     cdef const Plan* plan = <Plan*>context
@@ -170,25 +221,28 @@ cdef inline void combine_slice(const void* context, Py_ssize_t slice) noexcept n
     cdef float* weighted = partials_of(plan, first) + plan.pitch
     cdef double mean_row = plan.job.slice_sums[slice] if plan.job.slice_sums else mean_row_share(plan, slice)
     cdef float row_scale = sqrt(max(mean_row + <double>plan.averaging.take * plan.averaging.eps, plan.mean_floor))
-    cdef vec peak = splat(0), factor, scaled_factor, squares
+    cdef const float* row_scales = interleaved_row_scales(plan, slice) if plan.interleaved > 1 else NULL
+    cdef bint scales_own = plan.own_is_rows and not row_scales
+    cdef vec peak = splat(0), factor_squares = splat(0), factor, scaled_factor, squares
     cdef double total = 0, own_peak = 0
     for chunk from 0 <= chunk < length by CHUNK:
         squares = splat(0)
         for j from chunk <= j < min(chunk + CHUNK, length) by LANES:
             factor = first_lanes(length - j, vrsqrt(shared_statistic(plan, slice, j)), splat(0))
-            scaled_factor = factor * splat(row_scale)
+            scaled_factor = factor * (load(row_scales, F32, j, length - j) if row_scales else splat(row_scale))
             squares = madd(load(weighted, F32, j, length - j) * scaled_factor, scaled_factor, squares)
-            peak = vmax(peak, scaled_factor)
-            store(weighted, F32, j, length - j, scaled_factor if plan.layout == WIDE else factor)
+            peak, factor_squares = vmax(peak, scaled_factor), madd(scaled_factor, scaled_factor, factor_squares)
+            store(weighted, F32, j, length - j, factor if scales_own else scaled_factor)
         total += sum_lanes(squares)
     for block in range(first, first + plan.slice_blocks):
         own_peak = max(own_peak, plan.notes[block].peak)
     plan.totals[first].update_squares = total
-    plan.notes[first].row_scale = row_scale
-    # The sum does not separate where the floor binds, misses squares that underflow beside huge factors, and needs
-    # whole own lines, which a shard may lack.
+    plan.notes[first].own_scale = row_scale if scales_own else 1
+    # The sum does not separate where the floor binds, and needs whole own lines, which a shard may lack. It misses
+    # squares below 1e-38, which count only beside huge factors.
     plan.notes[first].inexact = plan.own.exchanged != NULL or not (
-        sqrt(own_peak) * max_lanes(peak) <= min(1e18, plan.max_factor) and total <= DBL_MAX
+        sqrt(own_peak) * max_lanes(peak) <= plan.max_factor and own_peak * sum_lanes(factor_squares) <= 1e33 * length
+        and total <= DBL_MAX
     )
 
 
@@ -215,27 +269,31 @@ cdef inline void update_matrix_block(const void* context, Py_ssize_t block) noex
     cdef Py_ssize_t slice = block // plan.slice_blocks, begin = block % plan.slice_blocks * plan.block_lines
     cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines), first, count, line, i
     cdef const float* shared_factors = partials_of(plan, slice * plan.slice_blocks) + plan.pitch
-    cdef float scale = 1 if plan.layout == WIDE else plan.notes[slice * plan.slice_blocks].row_scale
+    cdef float scale = plan.notes[slice * plan.slice_blocks].own_scale
     cdef vec* tile = thread_tile(0)
-    cdef vec factors[PANEL_LINES / LANES]
+    cdef vec factors[PANEL_LINES / LANES + 1]
     cdef float* own_sums
     cdef Panel panel
     cdef Rectangle place
+    cdef Factors product
     clear_sums(plan, block)
     for first from begin <= first < end by plan.panel_lines:
-        count, line = min(plan.panel_lines, end - first), slice * plan.lines + first
+        count, line = min(plan.panel_lines, end - first), (slice * plan.lines + first) * plan.interleaved
         own_sums = plan.own_sums + line if plan.own_sums else <float*>factors
         place = panel_place(plan, slice, first, count, plan.flat)
         if not plan.own_sums:
             panel = gradient_panel(plan, slice, first, count, <float*>tile)
-            sum_panel(SUM_ROWS if plan.layout == ROWS else SUM_COLUMNS, &panel, own_sums, NULL, NULL)
-        weigh_panel(plan, line, count, own_sums, factors, True, scale)
+            sum_own_lines(plan, &panel, own_sums)
+        weigh_panel(plan, line, count * plan.interleaved, own_sums, factors, True, scale)
         if plan.flat and job.columns > 1:
             update_short_rows(plan, place, count, factors, shared_factors, block)
-        elif plan.layout == ROWS:
-            apart(update_panel, plan, place, <float*>factors, shared_factors, block)
-        else:
-            apart(update_panel, plan, place, shared_factors, <float*>factors, block)
+            continue
+        product = outer_product(shared_factors, <float*>factors)
+        if plan.layout == ROWS:
+            product = factors_in_turns(job, <float*>factors, count)
+            product.columns = shared_factors
+        product.capped = plan.notes[slice * plan.slice_blocks].inexact
+        apart(update_panel, plan, place, &product, block)
     if begin == 0 and not plan.measuring:
         count = plan.shared.length
         for i from 0 <= i < count by LANES:

@@ -15,6 +15,7 @@ cdef enum:
     VECTOR  # unfactored
     SINGLES  # slices of one element
     TINY  # many small slices, one to a lane
+    LINES  # many slices of one row or one column
     SMALL  # many slices that each fit a tile
     ROWS  # own axis: rows
     NARROW  # own axis: rows, transposed because they are too short to fill a vector
@@ -50,7 +51,7 @@ cdef struct BlockNotes:
     double new_squares  # of the weights after the step
     double old_rows  # the sum of the row statistics before the step
     float peak  # the greatest reciprocal of an own statistic
-    float row_scale  # in a slice's first block: the root of the mean row statistic
+    float own_scale  # in a slice's first block: the root of the mean row statistic, unless the shared factors have it
     bint inexact  # in a slice's first block: see `combine_slice`
 
 
@@ -58,6 +59,10 @@ cdef struct Plan:
     Job* job
     int layout
     Axis own, shared
+    bint own_is_rows  # in the algorithm's sense, whose rows' mean scales the update
+    Py_ssize_t interleaved  # matrices in a slice; see interleaved.pxd
+    float* row_scales  # where there are several: for each slice, `scales_pitch` places
+    Py_ssize_t scales_pitch
     Averaging averaging
     # `lines` counts along the own axis, or slices in the layouts that have none.
     Py_ssize_t lines, panel_lines, block_lines, slice_blocks, blocks
@@ -82,11 +87,15 @@ cdef inline int choose_layout(const Job* job) noexcept nogil:
     cdef Py_ssize_t rows = job.rows, columns = job.columns
     if not job.factored:
         return VECTOR
+    if job.between * job.inner > 1:
+        return ROWS
     if rows == 0 or columns == 0:  # an empty shard still keeps the other axis's statistics
         return ROWS if rows == 0 else WIDE
-    if job.slices >= 4 and not job.slice_sums:
+    if job.slices >= 4 and not job.slice_sums and not job.transposed:
         if rows * columns == 1:
             return SINGLES
+        if min(rows, columns) == 1 and 12 <= rows * columns <= TILE // 2:
+            return LINES
         if rows * columns <= MAX_LINE and (rows < 8 or 2 * columns <= LANES):
             return TINY
         if rows * columns <= TILE // 2 and rows >= 4 and 2 * columns > LANES:
@@ -99,14 +108,18 @@ cdef inline int choose_layout(const Job* job) noexcept nogil:
 
 
 cdef inline void cut_matrix(Plan* plan) noexcept nogil:
-    cdef Py_ssize_t across = max(plan.shared.length, 1), lines = plan.own.length, block_lines
+    cdef Py_ssize_t across = max(plan.shared.length, 1), lines = plan.own.length // plan.interleaved, block_lines
     plan.lines, plan.pitch, plan.flat = lines, plan.shared.length, plan.layout == NARROW
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
         plan.panel_lines = max(min(TILE // across, 256) // 16 * 16, clamp(65536 // across, 4, 16))
-        plan.flat = 1 < across < TILE // 16 and across % LANES
+        plan.flat = 1 < across < TILE // 16 and across % LANES and plan.interleaved == 1
+        if plan.interleaved > 1:  # each line's own statistics must fit their buffers
+            plan.panel_lines = min(plan.panel_lines, PANEL_LINES // plan.interleaved)
+        if plan.job.inner > 1:
+            plan.panel_lines = min(plan.panel_lines, 3 * TILE // (plan.job.between * (plan.job.inner + LANES)))
         # Tall enough that the partial sums are little traffic, yet short enough that they are accurate.
-        block_lines = max(min(4 * BLOCK // across, lines // 2), BLOCK // across, clamp(lines // 16, 64, 256))
+        block_lines = max(BLOCK // across, clamp(lines // 32, 64, 256))
         block_lines = max(block_lines, lines * across // SCRATCH_BUDGET)
         block_lines = min(block_lines, 256 * plan.panel_lines)
     else:
@@ -124,18 +137,25 @@ cdef inline void cut_slices(Plan* plan) noexcept nogil:
     cdef Py_ssize_t area = plan.job.rows * plan.job.columns
     plan.lines, plan.pitch, plan.slice_blocks = plan.job.slices, 0, 1
     plan.panel_lines = TILE // 2 // area
-    if plan.layout != SMALL:
+    if plan.layout < LINES:
         plan.panel_lines = clamp(plan.panel_lines // 16 * 16, 16, PANEL_LINES)
     plan.block_lines = round_up(BLOCK // 2 // area, plan.panel_lines)
     plan.blocks = ceil_div(plan.lines, plan.block_lines)
 
 
+cdef inline Axis axis_of(const Job* job, bint is_rows, Py_ssize_t length, double other_length) noexcept nogil:
+    if is_rows:
+        return Axis(job.operands[<int>EXP_AVG_SQ_ROW], length, 1 / other_length, 0, job.row_sums)
+    return Axis(job.operands[<int>EXP_AVG_SQ_COL], length, 1 / other_length, FLOOR, job.column_sums)
+
+
 cdef inline void make_plan(Plan* plan, Job* job, float* scratch) noexcept nogil:
-    cdef Axis rows = Axis(job.operands[<int>EXP_AVG_SQ_ROW], job.rows, 1 / job.whole_columns, 0, job.row_sums)
-    cdef Axis columns = Axis(job.operands[<int>EXP_AVG_SQ_COL], job.columns, 1 / job.whole_rows, FLOOR, job.column_sums)
-    cdef Py_ssize_t used = 0
-    plan.job, plan.layout = job, choose_layout(job)
+    cdef Py_ssize_t used = 0, interleaved = job.between * job.inner
+    cdef Axis rows = axis_of(job, not job.transposed, job.rows * interleaved, job.whole_columns)
+    cdef Axis columns = axis_of(job, job.transposed, job.columns * interleaved, job.whole_rows)
+    plan.job, plan.layout, plan.interleaved = job, choose_layout(job), interleaved
     plan.own, plan.shared = (columns, rows) if plan.layout == WIDE else (rows, columns)
+    plan.own_is_rows = (plan.layout == WIDE) == job.transposed
     if plan.layout == VECTOR:
         plan.own = Axis(job.operands[<int>EXP_AVG_SQ], 1, 1, FLOOR, NULL)
     if plan.layout >= ROWS:
@@ -146,8 +166,11 @@ cdef inline void make_plan(Plan* plan, Job* job, float* scratch) noexcept nogil:
     plan.notes = <BlockNotes*>reserve(scratch, &used, plan.blocks * sizeof(BlockNotes) // 4)
     plan.partials = reserve(scratch, &used, plan.blocks * 2 * plan.pitch)
     plan.own_sums = plan.own.exchanged
-    if plan.pitch > 2 and not plan.own_sums and job.slices * plan.lines <= SCRATCH_BUDGET:
-        plan.own_sums = reserve(scratch, &used, job.slices * plan.lines)
+    if interleaved > 1 or (plan.pitch > 2 and not plan.own_sums and job.slices * plan.lines <= SCRATCH_BUDGET):
+        plan.own_sums = reserve(scratch, &used, job.slices * plan.own.length)
+    if interleaved > 1:
+        plan.scales_pitch = max(plan.own.length * plan.own_is_rows, plan.shared.length) + job.inner + LANES
+        plan.row_scales = reserve(scratch, &used, job.slices * plan.scales_pitch)
     plan.scratch_floats = used
 
 

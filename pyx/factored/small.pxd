@@ -3,7 +3,7 @@
 from apart cimport apart
 from dtype cimport F32
 from factored.lines cimport MAX_LINE, Lines, lines_to_rows, rows_to_lines
-from factored.plan cimport SINGLES, SMALL, VECTOR, Averaging, Axis, Plan, advance, statistic, thread_tile
+from factored.plan cimport LINES, SINGLES, SMALL, VECTOR, Averaging, Axis, Plan, advance, statistic, thread_tile
 from factored.update cimport Rectangle, add_weight_squares, clear_sums, multiply_factors, update_flat
 from libc.math cimport sqrtf
 from rounding cimport saturated
@@ -27,6 +27,18 @@ cdef inline void count_squares(Squares* squares, vec grad, vec factor) noexcept 
     cdef vec update = grad * (vmin(factor, squares.max_factor) * squares.unit)
     squares.grad = madd(grad, grad, squares.grad)
     squares.update = madd(update, update, squares.update)
+
+
+cdef inline void count_flat_squares(
+    const Plan* plan, Squares* squares, Py_ssize_t start, Py_ssize_t count, const vec* factors
+) noexcept nogil:
+    cdef Operand grad = plan.job.operands[<int>GRADIENT]
+    cdef vec scale = splat(plan.job.grad_scale)
+    cdef Py_ssize_t i
+    for i from 0 <= i < count by LANES:
+        count_squares(
+            squares, load(grad.data, grad.dtype, start + i, count - i) * scale, load(factors, F32, i, count - i)
+        )
 
 
 cdef struct Elements:
@@ -127,9 +139,71 @@ cdef inline Squares slice_factors(
             <float*>column_factors + slice * columns, columns,
             sqrtf(max(sum_lanes(value) * plan.shared.share, plan.mean_floor)),
         )
-    for i from 0 <= i < (0 if applying else count * area) by LANES:
-        value = load(grad.data, grad.dtype, first * area + i, count * area - i) * splat(plan.job.grad_scale)
-        count_squares(&squares, value, load(factors, F32, i, count * area - i))
+    if not applying:
+        count_flat_squares(plan, &squares, first * area, count * area, factors)
+    return squares
+
+
+cdef inline void advance_elements(
+    Elements source, Py_ssize_t index, Py_ssize_t count, vec* square, vec* new, bint applying
+) noexcept nogil:
+    cdef vec g = load(source.grad.data, source.grad.dtype, index, count) * splat(source.scale)
+    fetch(element(source.grad.data, source.grad.dtype, index) + 2 * STREAM_AHEAD, F32, 1)
+    fetch(element(source.own.state.data, source.own.state.dtype, index) + 2 * STREAM_AHEAD, F32, 1)
+    square[0], new[0] = g * g, advance(source.averaging, source.own, index, count, g * g, applying)
+
+
+cdef inline vec sum_each_line(const vec* values, Py_ssize_t first, Py_ssize_t count, Py_ssize_t length) noexcept nogil:
+    """The sums of up to LANES lines, from line `first` on."""
+    cdef vec parts[LANES]
+    cdef vec total
+    cdef Py_ssize_t whole = (length - 1) // LANES * LANES, start, line, j
+    for line in range(LANES):
+        start = (first + min(line, count - 1)) * length
+        total = first_lanes(length - whole, load(values, F32, start + whole, LANES), splat(0))
+        for j from 0 <= j < whole by LANES:
+            total += load(values, F32, start + j, LANES)
+        parts[line] = total
+    return sum_each(parts)
+
+
+cdef inline Squares line_factors(
+    const Plan* plan, Py_ssize_t first, Py_ssize_t count, vec* factors, bint applying
+) noexcept nogil:
+    """Along the line each element has its own statistic, as in a vector. Across it, the slice has one."""
+    cdef bint is_column = plan.job.columns == 1
+    cdef Py_ssize_t length = plan.job.rows * plan.job.columns, size = count * length, start = first * length
+    cdef Py_ssize_t i = 0, j
+    cdef Elements source = Elements(
+        plan.job.operands[<int>GRADIENT], plan.own, plan.shared, plan.averaging, plan.job.grad_scale, 0, False
+    )
+    if not is_column:
+        source.own, source.shared = plan.shared, plan.own
+    cdef Elements usual = source
+    cdef vec* grad_squares = thread_tile(1)
+    cdef vec* statistics = thread_tile(2)
+    cdef vec* scales = thread_tile(3)
+    cdef Squares squares = no_squares(plan)
+    cdef vec across, mean_row, value
+    usual.own.state.dtype = F32
+    if source.own.state.dtype == F32:
+        for i from 0 <= i <= size - LANES by LANES:
+            advance_elements(usual, start + i, LANES, &grad_squares[i // LANES], &statistics[i // LANES], applying)
+    for i from i <= i < size by LANES:
+        advance_elements(source, start + i, size - i, &grad_squares[i // LANES], &statistics[i // LANES], applying)
+    for i from 0 <= i < count by LANES:
+        across = sum_each_line(grad_squares, i, count - i, length)
+        mean_row = across = advance(source.averaging, source.shared, first + i, count - i, across, applying)
+        if is_column:
+            mean_row = sum_each_line(statistics, i, count - i, length) * splat(source.shared.share)
+        mean_row = vmax(splat(plan.mean_floor), mean_row)
+        scales[i // LANES] = mean_row * vrsqrt(mean_row) * vrsqrt(across)
+    for i in range(count):
+        value = splat((<float*>scales)[i])
+        for j from i * length <= j < (i + 1) * length by LANES:  # a store spills into the next line, which covers it
+            store(factors, F32, j, LANES, value * vrsqrt(load(statistics, F32, j, LANES)))
+    if not applying:
+        count_flat_squares(plan, &squares, start, size, factors)
     return squares
 
 
@@ -240,6 +314,8 @@ cdef inline void small_block(const Plan* plan, Py_ssize_t block, bint applying) 
             squares = element_factors(plan, first, count, factors, applying, False)
         elif plan.layout == SINGLES:
             squares = element_factors(plan, first, count, factors, applying, True)
+        elif plan.layout == LINES:
+            squares = line_factors(plan, first, count, factors, applying)
         elif plan.layout == SMALL:
             squares = slice_factors(plan, first, count, factors, applying)
         else:

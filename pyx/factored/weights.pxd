@@ -1,10 +1,10 @@
 # How Adafactor writes weights and state.
-from dtype cimport BF16
+from dtype cimport BF16, F16
 from libc.stdint cimport uint32_t
 from rounding cimport noise_counter, noise_from, saturated, store_stochastic, uvec
 from steps.job cimport Job, Operand
 from steps.names cimport WEIGHTS
-from vec cimport madd, splat, store, vec
+from vec cimport madd, splat, store, unless_equal, vec
 
 cdef struct Weights:
     char* data
@@ -29,6 +29,8 @@ cdef inline vec move_weights(
         new = old - madd(direction, rate, old * splat(weights.decay))
     else:
         new = madd(direction, -rate, old)
+    if weights.dtype != F16:  # whose subnormals are normal in float32
+        new = unless_equal(new, old)
     if weights.stochastic:
         return store_stochastic(weights.data, weights.dtype, index, count, new, noise)
     store(weights.data, weights.dtype, index, count, new)

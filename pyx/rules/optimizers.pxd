@@ -9,7 +9,7 @@ from slots cimport (
     STAT, STEP_SIZE, UNBIAS1, UNBIAS2, UPDATE, UPDATE_RSQRT, UPDATE_SLOTS, USE_AMSGRAD, USE_NESTEROV, USE_WEIGHT_DECAY,
     U_NORM, V, VALUE, VAR, VHAT, WEIGHT_DECAY, W_NORM,
 )
-from vec cimport less, madd, splat, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
+from vec cimport less, madd, splat, unless_equal, vabs, vec, vmax, vmin, vrsqrt, vsqrt, where
 from vecmath cimport LOG2_E, is_zero, vclamp, vexp2, vexp2m1, vlog2, vlog2p1, vsign
 
 
@@ -57,7 +57,8 @@ cdef inline void descend(Cursor at, vec rate, vec direction) noexcept nogil:
     if at.training and at.training.measuring:
         at.training.weight_squares = madd(var, var, at.training.weight_squares)
         at.training.update_squares = madd(direction, direction, at.training.update_squares)
-    write(at, VAR, madd(-rate, direction, var))
+    cdef vec new = madd(-rate, direction, var)
+    write(at, VAR, unless_equal(new, var) if at.training else new)
 
 
 cdef inline vec decayed(Cursor at, const vec* k, int decay, vec direction) noexcept nogil:
@@ -165,7 +166,9 @@ cdef inline void lion(Cursor at, const vec* k) noexcept nogil:
 
 cdef inline vec adam_direction(Cursor at, const vec* k, bint amsgrad=False) noexcept nogil:
     cdef vec g = decayed(at, k, L2, read(at, GRAD)) if at.training else read(at, GRAD)
-    cdef vec m = average(at, k, M, g, BETA1), v = average(at, k, V, g * g, BETA2)
+    # Read before m is stored: a load waits behind a store to the same place in another page.
+    cdef vec v = moving_average(read(at, V), g * g, k[BETA2], k[ONE_MINUS + BETA2]), m = average(at, k, M, g, BETA1)
+    write(at, V, v)
     if amsgrad:
         v = write(at, VHAT, vmax(read(at, VHAT), v))
     elif not at.training and enabled(at, USE_NESTEROV):

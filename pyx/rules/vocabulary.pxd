@@ -30,7 +30,7 @@ cdef struct Frame:
 
 cdef struct Training:
     # What an optimizer class adds to a rule: clipping, stochastic rounding, and a pass that only measures.
-    vec gradient, grad_scale
+    vec weights, gradient, grad_scale
     uvec noise
     int state_dtype
     bint stochastic, stochastic_state, measuring
@@ -66,8 +66,8 @@ cdef inline vec read(Cursor at, int slot) noexcept nogil:
         prefetch(element(at.frame.upcoming[slot], dtype, at.index))
     elif slot == GRAD:
         return at.training.gradient
-    else:
-        prefetch_far(element(at.frame.upcoming[slot], dtype, at.index))
+    elif slot == VAR:
+        return at.training.weights
     if dtype == F32:
         return load(source, F32, at.index, at.count)
     return load(source, F16 if dtype == F16 else BF16, at.index, at.count)

@@ -8,17 +8,19 @@ from rules.optimizers cimport adam_weight_decay, lion, sgd
 from rules.vocabulary cimport MIXED, SCALARS, Constants, Cursor, Frame, Rule, Training, dtype_at
 from slots cimport GRAD, LR, M, VAR
 from steps.blocks cimport BLOCK, add_totals, may_step
+from steps.board cimport Board, share_tasks
 from steps.job cimport APPLY, GATHER, Job, Operand, Settings, Totals
 from steps.names cimport ADAFACTOR, ADAM, EXP_AVG, GRADIENT, LION, MAX_EXP_AVG_SQ, SGD, WEIGHTS
 from steps.norm cimport flat_block, flat_blocks, measure_gradient
 from steps.squares cimport CHUNK, STREAM_AHEAD, fetch
-from tasks cimport Range, nth_range, run_tasks
-from vec cimport LANES, element, load, madd, splat, sum_lanes
+from tasks cimport Range, nth_range
+from vec cimport LANES, element, load, madd, splat, splat_each, sum_lanes
 
 cdef struct Pass:
     const Job* job
     Frame frame
     int state_dtype
+    double rate
     Totals* totals  # for each block
 
 
@@ -31,10 +33,10 @@ cdef inline void run_vector(
 ) noexcept nogil:
     cdef Cursor at = Cursor(frame, layout, index, count, training)
     training.gradient = load(frame.source[GRAD], dtype_at(at, GRAD), index, count)
+    training.weights = load(frame.source[VAR], dtype_at(at, VAR), index, count)
     training.noise = noise_from(counter, training.gradient)
     training.gradient *= training.grad_scale
     training.grad_squares = madd(training.gradient, training.gradient, training.grad_squares)
-    fetch(element(frame.upcoming[GRAD], dtype_at(at, GRAD), index), F32, 1)
     rule(at, &frame.constants.k[0])
 
 
@@ -50,6 +52,9 @@ cdef inline Totals run_as(
     cdef Training training
     cdef uvec counter
     cdef Run run
+    cdef Constants constants
+    splat_each(constants.k, constants.positive, job.k, SCALARS)
+    constants.k[<int>LR], frame.constants = splat(shared.rate), &constants
     training.grad_scale, training.state_dtype, training.measuring = splat(job.grad_scale), state_dtype, measuring
     training.stochastic = weights.stochastic or layout != MIXED
     training.stochastic_state = job.settings.stochastic_state or layout != MIXED
@@ -122,24 +127,20 @@ cdef inline void bind_operands(Pass* shared, const Job* job) noexcept nogil:
     shared.frame.layout = dtype if usual else MIXED
 
 
-cdef inline bint step_elementwise(Job* job, int phases, float* scratch, int threads) noexcept nogil:
+cdef inline bint step_elementwise(Job* job, int phases, float* scratch, Board* board) noexcept nogil:
     """Returns whether it wrote to the job's operands."""
     cdef Py_ssize_t blocks = flat_blocks(job.size)
-    cdef Constants constants
     cdef Pass shared
-    cdef int scalar
-    for scalar in range(SCALARS):
-        constants.k[scalar], constants.positive[scalar] = splat(job.k[scalar]), job.k[scalar] != 0
     bind_operands(&shared, job)
-    shared.frame.constants, shared.totals = &constants, <Totals*>scratch
+    shared.rate, shared.totals = job.k[<int>LR], <Totals*>scratch
     if phases & GATHER and measures_update(job):
-        run_tasks(measure_block, &shared, blocks, threads)
+        share_tasks(board, measure_block, &shared, blocks, job.size)
         job.totals = add_totals(shared.totals, blocks)
     elif phases & GATHER and not job.totals.grad_squares:  # unless it has been measured
-        job.totals = measure_gradient(&job.operands[<int>GRADIENT], scratch, threads)
+        job.totals = measure_gradient(&job.operands[<int>GRADIENT], scratch, board)
     if not (phases & APPLY and may_step(job)):
         return False
     if job.totals.param_squares > 0 and job.totals.update_squares > 0:
-        constants.k[<int>LR] = splat(job.k[<int>LR] * sqrt(job.totals.param_squares / job.totals.update_squares))
-    run_tasks(update_block, &shared, blocks, threads, job.size > 16 * BLOCK)
+        shared.rate *= sqrt(job.totals.param_squares / job.totals.update_squares)
+    share_tasks(board, update_block, &shared, blocks, job.size, job.size > 16 * BLOCK)
     return True

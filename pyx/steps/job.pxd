@@ -40,14 +40,15 @@ cdef struct Memo:
 
 
 cdef struct Job:
-    # Their axes may have been reordered: the factored ones come last, or an elementwise rule goes by memory.
+    # Their axes may have been reordered: see steps/orders.pxd.
     Operand operands[<int>OPERANDS]
     Operand given_weights, given_gradient  # in the caller's order of axes
     const Axes* given_indices  # for a rule that goes by memory, each element's index in that order; else NULL
     const Settings* settings
     const double* k  # the step's coefficients, named in slots.pxd
     bint factored
-    Py_ssize_t size, slices, rows, columns
+    bint transposed  # `rows` counts the algorithm's columns, and `columns` its rows
+    Py_ssize_t size, slices, rows, between, columns, inner  # the last five are the operands' shape
     double step, grad_scale
     Totals totals
     int outcome
@@ -55,7 +56,7 @@ cdef struct Job:
 
     uint64_t stream
     Py_ssize_t first_index  # of a piece, in its parameter
-    uint32_t* weights_hash  # the parameter's, which its first piece sets
+    uint32_t* weights_hash  # of a piece's parameter, which the first piece sets; else NULL
 
     # For a shard: the whole parameter's extent, and where to leave the sums that other shards add to (else NULL).
     bint sharded
@@ -65,7 +66,7 @@ cdef struct Job:
     float* slice_sums
 
     # Set by the scheduler.
-    bint split
+    Py_ssize_t scratch_floats
     float* kept  # scratch that lasts from phase to phase
     Job* following  # in the same run
 

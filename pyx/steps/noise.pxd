@@ -39,16 +39,25 @@ cdef inline uint32_t hash_weights(const Operand* weights) noexcept nogil:
     return sum_bits(total)
 
 
+cdef inline bint needs_noise(const Job* job) noexcept nogil:
+    return job.settings.stochastic_state or (job.settings.stochastic and job.given_weights.dtype != F32)
+
+
+cdef inline void hash_first_pieces(const Job* jobs, Py_ssize_t count) noexcept nogil:
+    """Before any job starts, since another thread may take a later piece."""
+    cdef Py_ssize_t index
+    for index in range(count):
+        if jobs[index].weights_hash and jobs[index].first_index == 0 and needs_noise(&jobs[index]):
+            jobs[index].weights_hash[0] = hash_weights(&jobs[index].given_weights)
+
+
 cdef inline void key_noise(Job* job) noexcept nogil:
     cdef const Settings* settings = job.settings
     cdef uint32_t key = 0
     cdef int operand
-    if settings.stochastic_state or (settings.stochastic and job.given_weights.dtype != F32):
-        if job.first_index == 0:
-            job.weights_hash[0] = hash_weights(&job.given_weights)
-        key = scramble(
-            scramble(scramble(scramble(settings.seed) + job.stream) + <uint64_t>job.step) + job.weights_hash[0]
-        ) >> 32
+    if needs_noise(job):
+        key = job.weights_hash[0] if job.weights_hash else hash_weights(&job.given_weights)
+        key = scramble(scramble(scramble(scramble(settings.seed) + job.stream) + <uint64_t>job.step) + key) >> 32
     for operand in range(OPERANDS):
         job.operands[operand].stochastic = settings.stochastic if operand == WEIGHTS else settings.stochastic_state
         job.operands[operand].noise_key = key

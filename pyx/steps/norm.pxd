@@ -1,8 +1,9 @@
 # The gradient's sum of squares, for clipping and for finding values that are not finite.
 from steps.blocks cimport BLOCK, CACHE_LINE, add_totals, round_up
+from steps.board cimport Board, share_tasks
 from steps.job cimport Job, Operand, Totals
 from steps.squares cimport sum_squares
-from tasks cimport Range, ceil_div, nth_range, run_tasks
+from tasks cimport Range, ceil_div, nth_range
 
 cdef struct Norm:
     const Operand* grad
@@ -11,7 +12,7 @@ cdef struct Norm:
 
 cdef inline Py_ssize_t flat_block(Py_ssize_t size) noexcept nogil:
     """Few large blocks would load the threads unevenly."""
-    return BLOCK if size > 16 * BLOCK else BLOCK // 8
+    return BLOCK if size > 64 * BLOCK else BLOCK // 4
 
 
 cdef inline Py_ssize_t flat_blocks(Py_ssize_t size) noexcept nogil:
@@ -28,7 +29,7 @@ cdef inline void sum_block(const void* context, Py_ssize_t block) noexcept nogil
     norm.totals[block] = Totals(sum_squares(norm.grad, part.start, part.stop - part.start), 0, 0)
 
 
-cdef inline Totals measure_gradient(const Operand* grad, float* scratch, int threads) noexcept nogil:
+cdef inline Totals measure_gradient(const Operand* grad, float* scratch, Board* board) noexcept nogil:
     cdef Norm norm = Norm(grad, <Totals*>scratch)
-    run_tasks(sum_block, &norm, flat_blocks(grad.size), threads)
+    share_tasks(board, sum_block, &norm, flat_blocks(grad.size), grad.size)
     return add_totals(norm.totals, flat_blocks(grad.size))

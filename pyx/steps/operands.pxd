@@ -5,7 +5,6 @@ from axes cimport MAX_AXES, Axes, append_axis, clear_axes
 from dtype cimport BF16, F16, F32, F64, UNSUPPORTED, item_size
 from extents cimport Extent, strided_extent
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uint8_t
-from libc.stdlib cimport llabs
 from steps.job cimport Operand
 
 cdef struct View:
@@ -49,10 +48,9 @@ cdef inline bint describe_array(View* view, value, bint written) noexcept:
     return not written or cnp.PyArray_ISWRITEABLE(array)
 
 
-cdef inline bint describe_tensor(View* view, tensor, const DLTensor* exported, list owners) except -1:
-    """DLPack hides a lazy negation, and a storage that was freed or has shrunk."""
+cdef inline bint describe_tensor(View* view, const DLTensor* exported) noexcept:
     cdef int axis, size = exported.bits // 8
-    if exported.rank > MAX_AXES or tensor.is_neg():
+    if exported.rank > MAX_AXES:
         return False
     view.data, view.dtype, view.rank = exported.data + exported.byte_offset, UNSUPPORTED, exported.rank
     if exported.type_code == DL_FLOAT:
@@ -61,13 +59,16 @@ cdef inline bint describe_tensor(View* view, tensor, const DLTensor* exported, l
         view.dtype = BF16
     for axis in range(view.rank):
         view.shape[axis], view.strides[axis] = exported.shape[axis], exported.strides[axis] * size
+    return view.dtype != UNSUPPORTED
+
+
+cdef inline bint lies_within(const View* view, size_t offset, storage) except -1:
+    """DLPack does not notice a storage that was freed or has shrunk. `offset` is in elements."""
+    cdef int size = item_size(view.dtype)
     cdef Extent extent = strided_extent(view.data, size, view.rank, view.shape, view.strides)
-    storage = tensor.untyped_storage()
-    owners.append(storage)
-    cdef size_t offset = size * <size_t>tensor.storage_offset()
     if extent.low == extent.high:
         return True
-    return extent.low > offset and offset + extent.high - extent.low <= <size_t>storage.nbytes()
+    return extent.low > offset * size and offset * size + extent.high - extent.low <= <size_t>storage.nbytes()
 
 
 cdef inline bint take_shape(View* view, const View* whole, int lost_axis) noexcept:
@@ -85,29 +86,27 @@ cdef inline bint take_shape(View* view, const View* whole, int lost_axis) noexce
     return True
 
 
-cdef inline bint order_by_memory(const View* view, int* order) noexcept:
-    """Sorts the axes by falling stride. Returns False if the view is already in that order."""
-    cdef int axis, place
-    cdef bint moved = False
-    for axis in range(view.rank):
-        place = axis
-        while place and llabs(view.strides[order[place - 1]]) < llabs(view.strides[axis]):
-            moved |= view.shape[axis] > 1 and view.shape[order[place - 1]] > 1
-            order[place] = order[place - 1]
-            place -= 1
-        order[place] = axis
-    return moved
+cdef inline bint is_dense(const View* view, const int* order, Py_ssize_t unit) noexcept:
+    cdef int place, axis
+    for place in reversed(range(view.rank)):
+        axis = order[place] if order else place
+        if view.shape[axis] != 1 and view.strides[axis] != unit:
+            return False
+        unit *= view.shape[axis]
+    return True
 
 
 cdef inline const Axes* kept_axes(const View* view, const int* order, Py_ssize_t unit, list owners) except? NULL:
     """The view's axes, in `order` unless that is NULL. NULL stands for consecutive elements, `unit` apart."""
     cdef Axes axes
     cdef int place, axis
+    if is_dense(view, order, unit):
+        return NULL
     clear_axes(&axes)
     for place in range(view.rank):
         axis = order[place] if order else place
         append_axis(&axes, view.shape[axis], view.strides[axis])
-    if axes.elements <= 1 or (axes.count == 1 and axes.stride[0] == unit):
+    if axes.elements == 0:
         return NULL
     cdef bytearray kept = bytearray((<char*>&axes)[:sizeof(Axes)])
     owners.append(kept)

@@ -1,21 +1,50 @@
 # Finds the operands that might share memory, in n log n time. Python settles the few that interleave.
-cimport numpy as cnp
 from axes cimport Axes
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from dtype cimport item_size
 from extents cimport Extent, dense_extent, meet, strided_extent
-from libc.stdlib cimport llabs, qsort
+from libc.stdlib cimport llabs
+from libc.string cimport memset
 from steps.job cimport Job, Operand
 from steps.names cimport GRADIENT, OPERANDS
 
 cdef struct Place:
     Extent extent
-    Py_ssize_t job
-    int operand
+    int job, operand
 
 
-cdef inline int by_address(const void* a, const void* b) noexcept nogil:
-    cdef size_t first = (<Place*>a).extent.low, second = (<Place*>b).extent.low
-    return (first > second) - (first < second)
+cdef inline Place* sorted_by_address(Place* places, Place* spare, Py_ssize_t count) noexcept:
+    """Returns whichever of the two holds the result. A radix sort, over the bytes in which the addresses differ."""
+    cdef Py_ssize_t starts[257]
+    cdef Py_ssize_t i, j
+    cdef size_t differing = 0
+    cdef int shift, digit
+    cdef Place place
+    if count <= 32:
+        for i in range(1, count):
+            place, j = places[i], i
+            while j and places[j - 1].extent.low > place.extent.low:
+                places[j], j = places[j - 1], j - 1
+            places[j] = place
+        return places
+    for i in range(count):
+        differing |= places[i].extent.low ^ places[0].extent.low
+    shift = 0
+    while differing:
+        if not differing & 1:
+            differing, shift = differing >> 1, shift + 1
+            continue
+        memset(starts, 0, sizeof(starts))
+        for i in range(count):
+            starts[(places[i].extent.low >> shift & 255) + 1] += 1
+        for digit in range(256):
+            starts[digit + 1] += starts[digit]
+        for i in range(count):
+            digit = places[i].extent.low >> shift & 255
+            spare[starts[digit]] = places[i]
+            starts[digit] += 1
+        places, spare, differing, shift = spare, places, differing >> 8, shift + 8
+    return places
 
 
 cdef inline int axis_count(const Operand* operand) noexcept:
@@ -26,9 +55,11 @@ cdef inline Place place_of(const Job* jobs, Py_ssize_t job, int index) noexcept:
     cdef const Operand* operand = &jobs[job].operands[index]
     cdef const Axes* axes = operand.axes
     cdef int size = item_size(operand.dtype)
+    cdef Place place
+    place.job, place.operand, place.extent = job, index, dense_extent(operand.data, operand.size * size)
     if axes:
-        return Place(strided_extent(operand.data, size, axes.count, axes.size, axes.stride), job, index)
-    return Place(dense_extent(operand.data, operand.size * size), job, index)
+        place.extent = strided_extent(operand.data, size, axes.count, axes.size, axes.stride)
+    return place
 
 
 cdef inline bint may_repeat(const Operand* operand) noexcept:
@@ -56,9 +87,8 @@ cdef inline tuple report(const Job* jobs, const Place* found):
 
 cdef inline list meeting_extents(const Job* jobs, Py_ssize_t job_count):
     """A written operand that may overlap itself is a group of one."""
-    cdef cnp.npy_intp size = job_count * OPERANDS * sizeof(Place)
-    cdef cnp.ndarray memory = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
-    cdef Place* places = <Place*>cnp.PyArray_DATA(memory)
+    cdef bytes memory = PyBytes_FromStringAndSize(NULL, (2 * job_count * OPERANDS + 1) * sizeof(Place))
+    cdef Place* places = <Place*><char*>memory
     cdef Py_ssize_t count = 0, first = 0, end, job
     cdef Extent covered
     cdef bint written
@@ -71,7 +101,7 @@ cdef inline list meeting_extents(const Job* jobs, Py_ssize_t job_count):
                 if index != GRADIENT and may_repeat(&jobs[job].operands[index]):
                     groups.append([report(jobs, &places[count])])
                 count += 1
-    qsort(places, count, sizeof(Place), by_address)
+    places = sorted_by_address(places, places + count, count)
     while first < count:
         end, covered, written = first, places[first].extent, False
         while end < count and meet(covered, places[end].extent):
