@@ -1,6 +1,5 @@
 """Adafactor beside its peers and beside a plain SGD step. Set MINDSPORE_PYTHON to a Python that has it, to add that."""
 
-import functools
 import os
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from . import peers
 from .harness import ROOT, duration, machine
-from .peers import LR, Step
+from .our_steps import LR, Step, in_numpy, on_arrays
 from .tables import Table, main
 from .workloads import arrays, tensors
 
@@ -16,6 +15,8 @@ FLOOR = "SGD"
 MINDSPORE = {"MindSpore": os.environ["MINDSPORE_PYTHON"]} if "MINDSPORE_PYTHON" in os.environ else {}
 EAGER = {"transformers": peers.transformers, "torch.optim": peers.torch_optim}
 PEERS = {"torch.compile": peers.torch_compile, "optax": peers.optax, **EAGER}
+LARGEST_PEERS = {"torch.compile": peers.torch_compile, "optax": peers.optax, "timm": peers.timm}
+RESNETS = ["ResNet-50", "ResNet-18"]
 MODELS = [(name, dtype) for name in ("T5-small", "4096x4096") for dtype in ("float32", "bfloat16", "float16")]
 SHAPES = ["512x512", "64x64", "4194304", "512x512x3x3", "LoRA", "GPT-2", "ResNet-18"]
 ODD_SHAPES = ["1000x1001", "77x3001", "1000000x5", "5x1000000", "1000000x1", "100000x17", "100000x40", "100x50000"]
@@ -33,8 +34,6 @@ VARIANTS = ["momentum", "max_grad_norm", "float64 gradients", "transposed gradie
 
 
 def ours_with(workload: str, dtype: str, variant: str) -> Step:
-    import fastadafactor as fa
-
     params, grads = arrays(workload, dtype)
     if variant == "float64 gradients":
         grads = [grad.astype(np.float64) for grad in grads]
@@ -43,7 +42,7 @@ def ours_with(workload: str, dtype: str, variant: str) -> Step:
     if variant == "transposed weights":
         params = [np.asfortranarray(param) for param in params]
     options: Any = {"momentum": {"beta1": 0.9}, "max_grad_norm": {"max_grad_norm": 1.0}}.get(variant, {})
-    return functools.partial(fa.Adafactor(params, lr=LR, **options).step, grads)
+    return on_arrays("Adafactor", params, grads, **options)
 
 
 def transformers_with(workload: str, dtype: str, variant: str) -> Step:
@@ -60,6 +59,10 @@ def transformers_with(workload: str, dtype: str, variant: str) -> Step:
     if variant == "max_grad_norm":
         return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
     return optimizer.step
+
+
+def ours_laid_out(workload: str, dtype: str, layout: str) -> Step:
+    return in_numpy("Adafactor", workload, dtype, layout, factor="largest")
 
 
 def draw(measured: dict[str, dict[str, float]]) -> None:
@@ -92,6 +95,27 @@ TABLES = {
     "usual": beside_peers(float32(SHAPES), {}),
     "odd": beside_peers([*float32(ODD_SHAPES), ("1000x1001", "bfloat16"), ("100000x17", "float16")], {}),
     "batched": beside_peers([*float32(BATCHES), ("256x128x5x5", "bfloat16")], {}),
+    "largest": Table(
+        {"fastadafactor": peers.ours, FLOOR: peers.sgd_floor, **LARGEST_PEERS},
+        {"Speed-up": list(LARGEST_PEERS)},
+        [(name, "float32", "largest") for name in RESNETS],
+        FLOOR,
+    ),
+    "convolutions": Table(
+        {"fastadafactor": ours_laid_out, FLOOR: peers.sgd_floor},
+        {},
+        [(name, "float32", layout) for name in RESNETS for layout in ("channels_last", "HWIO")]
+        + [("ResNet-50", "bfloat16", "OIHW"), ("320x200x5x5", "float32", "OIHW"), ("768x768x31", "float32", "OIHW")],
+        FLOOR,
+    ),
+    "floor": Table(
+        {"fastadafactor": peers.ours, FLOOR: peers.sgd_floor}, {}, [("GPT-2", "bfloat16"), ("GPT-2", "float16")], FLOOR
+    ),
+    "optim": Table(
+        {"optim.Adafactor": peers.ours_as_torch_optim, "torch.optim": peers.torch_optim},
+        {"Speed-up": ["torch.optim"]},
+        [*MODELS[:2], *float32(["LoRA", "64x64"])],
+    ),
     "variants": Table(
         {"fastadafactor": ours_with, "transformers": transformers_with},
         {"Speed-up": ["transformers"]},

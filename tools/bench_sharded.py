@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import tempfile
 
-from .peers import LR, Step
+from .our_steps import Step, in_torch, on_tensors
 from .tables import Table, main
 from .workloads import tensors
 
@@ -14,8 +14,6 @@ def rank_step(rank: int, store: str, kind: str, workload: str, dtype: str) -> St
     import torch
     import torch.distributed as dist
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    import fastadafactor.torch
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -29,7 +27,7 @@ def rank_step(rank: int, store: str, kind: str, workload: str, dtype: str) -> St
         )
         params.append(torch.nn.Parameter(values))
         params[-1].grad = grad
-    return getattr(fastadafactor.torch, kind)(params, lr=LR).step
+    return on_tensors(kind, params)
 
 
 def follow(store: str, *case: str) -> None:
@@ -50,10 +48,8 @@ def two_ranks(*case: str) -> Step:
 def one_process(kind: str, workload: str, dtype: str) -> Step:
     import torch
 
-    import fastadafactor.torch
-
     torch.set_num_threads(2)
-    return getattr(fastadafactor.torch, kind)(tensors(workload, dtype), lr=LR).step
+    return in_torch(kind, workload, dtype)
 
 
 CASES = [(kind, "T5-small", "float32") for kind in ("Adafactor", "AdamW", "Lamb")]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,23 @@ import fastadafactor as fa
 from fastadafactor import _native
 from tests.kernel_inputs import kernel_inputs
 from tests.primitive_table import ACTIVATIONS, ARRAYS, BY_NAME, PRIMITIVES
-from tests.reference import adafactor_update
 from tests.support import normal
 
 from . import bench_activations, bench_fuse, bench_layer_norm, bench_primitives
 from .bench_primitives import Call, Row, bound, bound_and_checked, main
 from .harness import checked, compare, in_float64
-from .peers import LR
+from .our_steps import CHECKED_LR, LR, first_step
 from .tables import tensor
 
 INPUTS = {"tiny": (5, 7), "odd": (337, 211), "strided": (613, 389), "large": (2711, 1410)}
-CHECKED_LR = 0.25
-CLASSES = [f"{prefix}{kind}" for kind in ("Adafactor", "AdamW", "Lamb") for prefix in ("fa.", "fa.torch.")]
+KINDS = ["Adafactor", "AdamW", "Adam", "Lamb", "Lion", "SGD"]
+CLASSES = {f"{prefix}{kind}": (kind, {}) for kind in KINDS for prefix in ("fa.", "fa.torch.")} | {
+    "fa.torch.optim.Adafactor": ("optim.Adafactor", {}),
+    "fa.Adafactor, largest axes": ("Adafactor", {"factor": "largest"}),
+    "fa.AdamW, bfloat16 state": ("AdamW", {"state_dtype": "bfloat16"}),
+    "fa.SGD, momentum": ("SGD", {"momentum": 0.9}),
+}
+CONVOLUTIONS = {"tiny": (5, 7, 3), "odd": (131, 67, 3, 3), "strided": (211, 97, 11), "large": (421, 363, 5, 5)}
 KERNELS = ["fa.FusedAdaFactor", "fa.FusedAdaFactorWithGlobalNorm", "fused_ada_factor", "lamb"]
 REDUCTIONS = ["layer_norm", "layer_norm_grad", "reduce_sum", "reduce_mean"]
 ACTIVATION_NAMES = [case.name for case in ACTIVATIONS]
@@ -30,15 +36,21 @@ SUBJECTS = [*CLASSES, *KERNELS, *REDUCTIONS, "fa.fuse", *ACTIVATION_NAMES, *(cas
 
 def laid_out(array: Any, kind: str) -> Any:
     """A strided input is the left half of a matrix twice as wide."""
-    if kind != "strided" or array.ndim != 2:
+    if kind != "strided" or array.ndim < 2:
         return array
-    doubled = np.hstack([array, array]) if isinstance(array, np.ndarray) else array.repeat(1, 2)
+    doubled = (
+        np.hstack([array, array]) if isinstance(array, np.ndarray) else array.repeat(1, 2, *[1] * (array.ndim - 2))
+    )
     return doubled[:, : array.shape[1]]
 
 
-def parameter(kind: str, dtype: str) -> Any:
-    param = tensor(normal(INPUTS[kind], dtype)).requires_grad_()
-    param.grad = laid_out(tensor(normal(INPUTS[kind], dtype, seed=1)), kind)
+def shape_for(name: str, kind: str) -> tuple[int, ...]:
+    return (CONVOLUTIONS if "largest" in name else INPUTS)[kind]
+
+
+def parameter(name: str, kind: str, dtype: str) -> Any:
+    param = tensor(normal(shape_for(name, kind), dtype)).requires_grad_()
+    param.grad = laid_out(tensor(normal(shape_for(name, kind), dtype, seed=1)), kind)
     return [param]
 
 
@@ -48,29 +60,18 @@ def elementwise_values(name: str, kind: str, dtype: str) -> dict[str, Any]:
     return bench_primitives.arguments(BY_NAME[name], INPUTS[kind], dtype)
 
 
-def first_step(name: str, param: Any, grad: Any, lr: float) -> Any:
-    """The weights after an optimizer's first step from empty state, with the settings that `optimizer` gives it."""
-    param, grad = in_float64(param), in_float64(grad)
-    if name.endswith("AdamW"):
-        return param - lr * (grad / (abs(grad) + 1e-8) + 0.01 * param)
-    if name.lower().endswith("lamb"):
-        update = grad / (abs(grad) + 1e-6)
-        return param - lr * np.linalg.norm(param) / np.linalg.norm(update) * update
-    return param - adafactor_update(param, grad, {}, lr=lr, beta2=0, scale_parameter=name in CLASSES)
-
-
 def optimizer(name: str, kind: str, dtype: str, lr: float) -> tuple[Call, Any, Any]:
     """The step, its weights and its gradient."""
-    shape = INPUTS[kind]
+    shape, (algorithm, options) = shape_for(name, kind), CLASSES.get(name, (name, {}))
     if name.startswith("fa.torch."):
-        import fastadafactor.torch
+        import fastadafactor.torch.optim
 
-        (param,) = parameter(kind, dtype)
-        return getattr(fastadafactor.torch, name.removeprefix("fa.torch."))([param], lr=lr).step, param, param.grad
+        (param,) = parameter(name, kind, dtype)
+        return attrgetter(algorithm)(fastadafactor.torch)([param], lr=lr).step, param, param.grad
     param, grad = normal(shape, dtype), laid_out(normal(shape, dtype, seed=1), kind)
     inputs = list(kernel_inputs(shape, dtype, param=param, gradient=grad, lr=np.float32(lr)).values())
     if name in CLASSES:
-        step = functools.partial(getattr(fa, name.removeprefix("fa."))([param], lr=lr).step, [grad])
+        step = functools.partial(getattr(fa, algorithm)([param], lr=lr, **options).step, [grad])
     elif name == "lamb":
         step = functools.partial(fa.ops.lamb, param, *np.zeros((2, *shape), "f"), lr, 0.9, 0.99, 1e-6, 0.0, 1, grad)
     elif name == "fused_ada_factor":
@@ -88,10 +89,11 @@ def ours(name: str, kind: str, dtype: str) -> Call:
         if name in ACTIVATION_NAMES:
             return checked(bound(case, values), case.expected(values)["out"])
         return bound_and_checked(case, values)
-    if name in CLASSES + KERNELS:
+    if name in CLASSES or name in KERNELS:
         # The timed rate is too small to show in the weights, so a twin takes a larger step.
         step, param, grad = optimizer(name, kind, dtype, CHECKED_LR)
-        checked(step, first_step(name, param, grad, CHECKED_LR), lambda _: param)
+        algorithm, options = CLASSES.get(name, ("Lamb" if name == "lamb" else "Adafactor", {"scale_parameter": False}))
+        checked(step, first_step(algorithm, param, grad, CHECKED_LR, **options), lambda _: param)
         return optimizer(name, kind, dtype, LR)[0]
     x, given = normal(INPUTS[kind], dtype), laid_out(normal(INPUTS[kind], dtype, seed=1), kind)
     gamma, wide = x[0].copy(), in_float64(given)
@@ -136,12 +138,20 @@ def reference(name: str, kind: str, dtype: str) -> Call:
     if name == "fa.fuse":
         x = normal(shape, dtype)
         return functools.partial(bench_fuse.adam, np, laid_out(x, kind), x, x * x + 1, x)
-    params = parameter(kind, dtype)
-    if name.endswith("AdamW"):
+    params = parameter(name, kind, dtype)
+    algorithm, options = CLASSES.get(name, (name.title(), {}))
+    if algorithm in ("AdamW", "Adam", "SGD"):
         # torch's fused step misreads a strided gradient.
-        return torch.optim.AdamW(params, lr=LR, fused=kind != "strided").step
-    if name.lower().endswith("lamb"):
-        return pytorch_optimizer.Lamb(params, lr=LR).step
+        momentum = options if "momentum" in options else {}
+        return getattr(torch.optim, algorithm)(params, lr=LR, fused=kind != "strided", **momentum).step
+    if algorithm in ("Lamb", "Lion"):
+        return getattr(pytorch_optimizer, algorithm)(params, lr=LR).step
+    if algorithm == "optim.Adafactor":
+        return torch.optim.Adafactor(params, lr=LR).step
+    if "factor" in options:
+        from timm.optim import AdafactorBigVision
+
+        return AdafactorBigVision(params, lr=LR, min_dim_size_to_factor=32, momentum=None).step
     if name not in REDUCTIONS:
         return transformers.optimization.Adafactor(params, lr=LR, relative_step=False).step
     x, given, gamma = params[0].detach(), params[0].grad, params[0].detach()[0].clone()

@@ -49,6 +49,7 @@ def checked(
 
 
 def in_float64(array: Any) -> Any:
+    array = array.full_tensor() if hasattr(array, "full_tensor") else array
     return np.asarray(array.detach().double() if hasattr(array, "detach") else array, np.float64)
 
 

@@ -1,31 +1,27 @@
 """Adafactor in every implementation that the benchmark times. Each takes a workload and a dtype, and returns a step."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .workloads import arrays, shapes_of, tensors
-
-Step = Callable[[], object]
-LR = 1e-6  # the gradient never changes, so a usual rate would blow the weights up
+from .our_steps import LR, Step, in_numpy, in_torch
+from .workloads import arrays, factored_axes, shapes_of, tensors
 
 
-def ours(workload: str, dtype: str) -> Step:
-    import fastadafactor as fa
-
-    params, grads = arrays(workload, dtype)
-    return functools.partial(fa.Adafactor(params, lr=LR).step, grads)
+def ours(workload: str, dtype: str, factor: str = "last") -> Step:
+    return in_numpy("Adafactor", workload, dtype, factor=factor)
 
 
 def ours_in_torch(workload: str, dtype: str) -> Step:
-    from fastadafactor.torch import Adafactor
-
-    return Adafactor(tensors(workload, dtype), lr=LR, relative_step=False).step
+    return in_torch("Adafactor", workload, dtype)
 
 
-def sgd_floor(workload: str, dtype: str) -> Step:
+def ours_as_torch_optim(workload: str, dtype: str) -> Step:
+    return in_torch("optim.Adafactor", workload, dtype)
+
+
+def sgd_floor(workload: str, dtype: str, *_: str) -> Step:
     import torch
 
     params = tensors(workload, dtype)
@@ -44,15 +40,21 @@ def torch_optim(workload: str, dtype: str) -> Step:
     return torch.optim.Adafactor(tensors(workload, dtype), lr=LR).step
 
 
-def torch_compile(workload: str, dtype: str) -> Step:
+def timm(workload: str, dtype: str, factor: str) -> Step:
+    from timm.optim import AdafactorBigVision
+
+    return AdafactorBigVision(tensors(workload, dtype), lr=LR, min_dim_size_to_factor=32, momentum=None).step
+
+
+def torch_compile(workload: str, dtype: str, factor: str = "last") -> Step:
     import torch
 
-    def update(p: Any, grad: Any, state: list[Any], beta2: Any) -> None:
+    def update(p: Any, grad: Any, state: list[Any], beta2: Any, axes: tuple[int, ...]) -> None:
         g, weights = grad.float(), p.float()
         squares = g * g + 1e-30
-        if p.ndim >= 2:
-            row, column = (s.lerp_(squares.mean(axis), 1 - beta2) for s, axis in zip(state, (-1, -2), strict=True))
-            u = g * (row / row.mean(-1, keepdim=True)).rsqrt().unsqueeze(-1) * column.rsqrt().unsqueeze(-2)
+        if axes:
+            column, row = (s.lerp_(squares.mean(axis, True), 1 - beta2) for s, axis in zip(state, axes, strict=True))
+            u = g * (row / row.mean(axes[0], True)).rsqrt() * column.rsqrt()
         else:
             u = g * state[0].lerp_(squares, 1 - beta2).rsqrt()
         rate = LR * weights.square().mean().sqrt().clamp(min=1e-3) / u.square().mean().sqrt().clamp(min=1)
@@ -63,19 +65,20 @@ def torch_compile(workload: str, dtype: str) -> Step:
     compiled, beta2 = torch.compile(update, dynamic=False, fullgraph=True), torch.tensor(0.9)
     calls = []
     for p in tensors(workload, dtype):
-        shapes = [p.shape[:-1], p.shape[:-2] + p.shape[-1:]] if p.ndim >= 2 else [p.shape]
-        calls.append((p.data, p.grad, [torch.zeros(shape) for shape in shapes], beta2))
+        axes = factored_axes(tuple(p.shape), factor)
+        shapes = [(*p.shape[:axis], 1, *p.shape[axis + 1 :]) for axis in axes] or [p.shape]
+        calls.append((p.data, p.grad, [torch.zeros(shape) for shape in shapes], beta2, axes))
     return lambda: [compiled(*call) for call in calls]
 
 
-def optax(workload: str, dtype: str) -> Step | None:
+def optax(workload: str, dtype: str, factor: str = "last") -> Step | None:
     import jax
     import optax
 
     if dtype == "float16":  # its eps underflows
         return None
     params, grads = jax.device_put(arrays(workload, dtype))
-    optimizer = optax.adafactor(LR, min_dim_size_to_factor=1)
+    optimizer = optax.adafactor(LR, min_dim_size_to_factor=32 if factor == "largest" else 1)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def update(carried: Any, grads: Any) -> Any:
