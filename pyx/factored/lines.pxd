@@ -73,17 +73,17 @@ cdef inline void move_lines(Lines lines, bint to_rows) noexcept nogil:
         move_tile(lines, lines.count - rest, rest * lines.width, to_rows)
 
 
-cdef inline void move_to_rows(Lines lines) noexcept nogil:
-    move_lines(lines, True)
+cdef inline void move_to_rows(const Lines* lines) noexcept nogil:
+    move_lines(lines[0], True)
 
 
-cdef inline void move_to_lines(Lines lines) noexcept nogil:
-    move_lines(lines, False)
+cdef inline void move_to_lines(const Lines* lines) noexcept nogil:
+    move_lines(lines[0], False)
 
 
 cdef inline void lines_to_rows(Lines lines) noexcept nogil:
-    apart(move_to_rows, lines)
+    apart(move_to_rows, &lines)
 
 
 cdef inline void rows_to_lines(Lines lines) noexcept nogil:
-    apart(move_to_lines, lines)
+    apart(move_to_lines, &lines)

@@ -223,25 +223,28 @@ cdef inline void factor_slices(
     cdef vec column_factors[MAX_LINE]
     cdef vec scale = splat(plan.job.grad_scale), mean_row = splat(0), sums, g, factor
     cdef Py_ssize_t stride = slices.stride, i, j
+    # Copies, which no store can alias.
+    cdef Averaging averaging = plan.averaging
+    cdef Axis own = plan.own, shared = plan.shared
     for i in range(rows):
         sums = splat(0)
         for j in range(columns):
             g = slices.elements[(i * columns + j) * stride] * scale
             sums = madd(g, g, sums)
             column_factors[j] = madd(g, g, column_factors[j]) if i else g * g
-        row_statistics[i] = statistic(plan.averaging, &plan.own, slices.row_state[i * stride], sums)
-        mean_row = madd(row_statistics[i], splat(plan.shared.share), mean_row)
+        row_statistics[i] = statistic(averaging, &own, slices.row_state[i * stride], sums)
+        mean_row = madd(row_statistics[i], splat(shared.share), mean_row)
     for j in range(columns):
-        sums = statistic(plan.averaging, &plan.shared, slices.column_state[j * stride], column_factors[j])
+        sums = statistic(averaging, &shared, slices.column_state[j * stride], column_factors[j])
         column_factors[j] = vrsqrt(sums)
         if applying:
-            slices.column_state[j * stride] = saturated(sums, plan.shared.state.dtype)
+            slices.column_state[j * stride] = saturated(sums, shared.state.dtype)
     mean_row = vmax(splat(plan.mean_floor), mean_row)
     mean_row *= vrsqrt(mean_row)
     for i in range(rows):
         factor = vrsqrt(row_statistics[i]) * mean_row
         if applying:
-            slices.row_state[i * stride] = saturated(row_statistics[i], plan.own.state.dtype)
+            slices.row_state[i * stride] = saturated(row_statistics[i], own.state.dtype)
         for j in range(columns):
             if applying:
                 slices.elements[(i * columns + j) * stride] = factor * column_factors[j]
@@ -288,6 +291,8 @@ cdef inline Squares tiny_factors(
             factor_slices(plan, slices, 2, 2, &squares, applying)
         elif rows == columns == 5:
             factor_slices(plan, slices, 5, 5, &squares, applying)
+        elif rows == columns == 7:
+            factor_slices(plan, slices, 7, 7, &squares, applying)
         else:
             factor_slices(plan, slices, rows, columns, &squares, applying)
     if applying:
