@@ -197,7 +197,7 @@ class Offload:
             piece_slot.whole, piece_slot.first_index, piece_slot.stream = slot, first_index, slot.stream
             piece_slot.shard = None if algorithm.elementwise else slot.shard
             first_index += weights.numel()
-            strides = dense_strides(weights, algorithm.elementwise)
+            strides = dense_strides(weights, algorithm.elementwise or bool(slot.axes and not slot.shard))
             positions = (
                 load.add(weights, strides, True),
                 None if on_host else load.add(cut(job.grad, index), strides, False),

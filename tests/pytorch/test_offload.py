@@ -39,6 +39,13 @@ class Place:
     def __init__(self, name, patch=None, ignored=None):
         self.late = LateDevice(patch, ignored) if name == "late" else None
         self.device = "cpu" if self.late else usable(name)
+        self.has_strides = name != "lazy"
+
+    def plain(self):
+        """The CPU, with the layouts that this place has, since they change Adafactor's rounding."""
+        twin = Place("cpu")
+        twin.has_strides = self.has_strides
+        return twin
 
     def catch_up(self, params):
         self.late.catch_up() if self.late else settle(params)
@@ -54,7 +61,7 @@ CPU = Place("cpu")
 
 def model_on(place, dtype):
     params = parameters(dtype, SHAPES, place.device)
-    if place.device != "lazy":  # which has no strides
+    if place.has_strides:
         params[2].data = params[2].data.contiguous(memory_format=torch.channels_last)
         params[0].data = params[0].data.mT.contiguous().mT
     return params
@@ -101,7 +108,9 @@ def assert_same_runs(got, expected, exact):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_bits_are_those_of_a_cpu_run(place, kind, dtype):
     options = {"state_dtype": torch.bfloat16} if dtype == torch.bfloat16 else {}
-    assert_same_runs(run(place, kind, dtype, offload=True, **options), run(CPU, kind, dtype, **options), exact=True)
+    assert_same_runs(
+        run(place, kind, dtype, offload=True, **options), run(place.plain(), kind, dtype, **options), exact=True
+    )
 
 
 @pytest.mark.parametrize("kind", [Adafactor, AdamW])
@@ -110,7 +119,7 @@ def test_the_bits_are_those_of_a_cpu_run(place, kind, dtype):
 def test_clipping_and_accumulation(place, kind, limit, in_backward, passes):
     extra = {"in_backward": True, "accumulation_steps": passes} if in_backward else {}
     got = run(place, kind, passes=passes, max_grad_norm=limit, offload=True, **extra)
-    assert_same_runs(got, run(CPU, kind, passes=passes, max_grad_norm=limit), exact=limit is None)
+    assert_same_runs(got, run(place.plain(), kind, passes=passes, max_grad_norm=limit), exact=limit is None)
 
 
 @pytest.mark.parametrize("kind", [Adafactor, AdamW])
