@@ -17,7 +17,7 @@ from .._native.batch import Slot
 from .._native.constants import BAD_GRADIENT, BAD_NORM, BAD_UPDATE, BAD_WEIGHTS, STEPPED
 from . import rounding
 from .stacks import Stack, stacked
-from .strips import Index, cut, strips
+from .strips import Index, cut
 
 FULL_SIZE_ROLES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 HASHED_WEIGHTS = 2048
@@ -246,20 +246,21 @@ class Portable:
         return xp.where(xp.isfinite(self.sums["grad"]), outcomes, BAD_GRADIENT)
 
     def noise_keys(self) -> Values:
-        """Of the seed, the parameter and the step; and of the data, or every new optimizer would replay one noise."""
+        """Of the seed, the parameter and the step; and of the gradient, or every new optimizer would replay one noise."""
         xp, seed = self.xp, self.algorithm.options["seed"]
-        self.counters = self.count_up(rounding.counters_needed(self.strip)) * rounding.GOLDEN_RATIO
+        self.counters = self.count_up(rounding.counters_needed(self.strip) + HASHED_WEIGHTS) * rounding.GOLDEN_RATIO
         keys = self.converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], xp.int32)
-        hashes = []
-        for stack in self.stacks:
-            first = self.read(
-                stack, "weights", stack.with_first_axis(next(strips(stack.shape, HASHED_WEIGHTS))), xp.float32
-            )
-            bits = first.reshape(stack.count, math.prod(first.shape[1:])).view(xp.int32)
-            hashes.append(((bits >> 13) * self.counters[1 : bits.shape[1] + 1]).sum(1, dtype=xp.int32))
         for data in (self.steps, self.sums["grad"]):
             keys = rounding.mixed(keys + self.converted(data, xp.float32).view(xp.int32))
-        return rounding.mixed(keys + xp.concatenate(hashes))
+        return keys
+
+    def noise(self, keys: Values, weights: Values) -> Values:
+        """For a strip. It also depends on a sample of the weights, which move even if the gradient stays the same."""
+        size = math.prod(weights.shape[1:])
+        sample = weights.reshape(len(keys), size)[:, :: size // HASHED_WEIGHTS | 1]
+        bits = self.converted(sample, self.xp.float32).view(self.xp.int32) >> 13
+        keys = keys + (bits * self.counters[1 : bits.shape[1] + 1]).sum(1, dtype=self.xp.int32)
+        return rounding.noise_for(tuple(weights.shape), rounding.mixed(keys), self.counters)
 
     def update(self, stack: Stack, steps: Values, keys: Values) -> None:
         """`steps` says which parameters do, and is None if all are known to."""
@@ -275,7 +276,7 @@ class Portable:
             weights, old_state = self.operands(stack, index)
             state = dict(old_state)
             change = self.algorithm.change(stack.k, weights, self.direction(stack, index, weights, state), state)
-            noise = None if keys is None else rounding.noise_for(tuple(weights.shape), keys + number, self.counters)
+            noise = None if keys is None else self.noise(keys + number, weights)
             if steps is None and stack.count == 1 and members["weights"][0].dtype == self.dtype:
                 weights -= change  # they were not copied
             else:

@@ -223,12 +223,13 @@ def test_portable_rounding_keeps_small_updates_across_restarts(portable, dtype):
     param = torch.nn.Parameter(torch.ones(100, 100, dtype=dtype))
     param.data[-1, -3:] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     param.grad = torch.ones_like(param)
+    param.grad[:30] = 0  # so that the first weights never move
     for _ in range(100):
         optimizer = AdamW([param], lr=2e-4, weight_decay=0)
         for _ in range(5):
             optimizer.step()
-    assert (param[:-1].float() - 0.9).abs().max() < 0.1
-    assert param[:-1].float().mean().item() == pytest.approx(0.9, abs=2e-3)
+    assert (param[30:-1].float() - 0.9).abs().max() < 0.1
+    assert param[30:-1].float().mean().item() == pytest.approx(0.9, abs=2e-3)
     np.testing.assert_array_equal(wide([param[-1, -3:]])[0], [np.nan, np.inf, -np.inf])
 
 
