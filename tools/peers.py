@@ -47,6 +47,10 @@ def timm(workload: str, dtype: str, factor: str) -> Step:
 
 
 def torch_compile(workload: str, dtype: str, factor: str = "last") -> Step:
+    return compiled_step(tensors(workload, dtype), factor)
+
+
+def compiled_step(params: list[Any], factor: str = "last") -> Step:
     import torch
 
     def update(p: Any, grad: Any, state: list[Any], beta2: Any, axes: tuple[int, ...]) -> None:
@@ -62,12 +66,12 @@ def torch_compile(workload: str, dtype: str, factor: str = "last") -> Step:
 
     torch.compiler.reset()
     torch._dynamo.config.recompile_limit = 100
-    compiled, beta2 = torch.compile(update, dynamic=False, fullgraph=True), torch.tensor(0.9)
+    compiled, beta2 = torch.compile(update, dynamic=False, fullgraph=True), torch.tensor(0.9, device=params[0].device)
     calls = []
-    for p in tensors(workload, dtype):
+    for p in params:
         axes = factored_axes(tuple(p.shape), factor)
         shapes = [(*p.shape[:axis], 1, *p.shape[axis + 1 :]) for axis in axes] or [p.shape]
-        calls.append((p.data, p.grad, [torch.zeros(shape) for shape in shapes], beta2, axes))
+        calls.append((p.data, p.grad, [torch.zeros(shape, device=p.device) for shape in shapes], beta2, axes))
     return lambda: [compiled(*call) for call in calls]
 
 

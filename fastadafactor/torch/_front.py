@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._algorithms.base import Algorithm, Part
 from .._core.protocols import Entry, Place, State
-from . import _tensors
+from . import _tensors, _triton
 from ._portable import PortableTensors
 from ._state import fitted_state, state_parts
 from ._tensors import STORAGE, dtype_name, has_own_memory, local, real
@@ -25,9 +25,13 @@ class HostSum(NamedTuple):
     values: Tensor
 
 
-def runs_in_kernels(weights: Tensor, grad: Tensor, state: State) -> bool:
+def is_addressable(weights: Tensor, grad: Tensor, state: State) -> bool:
     tensors = [weights, grad, *(local(value) for value in state.values() if isinstance(value, Tensor))]
-    return weights.is_cpu and weights.dtype in STORAGE and all(map(has_own_memory, tensors))
+    return weights.dtype in STORAGE and all(map(has_own_memory, tensors))
+
+
+def runs_in_kernels(weights: Tensor, grad: Tensor, state: State) -> bool:
+    return weights.is_cpu and is_addressable(weights, grad, state)
 
 
 def is_remote(weights: Tensor) -> bool:
@@ -42,7 +46,9 @@ def placed(entry: Entry, parts: dict[str, Part], axes: tuple[int, ...]) -> tuple
     """For checked weights that lie beside their state."""
     param, grad, state, algorithm, slot = entry
     weights, used = real(param), {key: (state or {})[key] for key in parts}
-    slot.fit(algorithm, tuple(weights.shape), dtype_name(weights.dtype), parts, axes)
+    is_direct = _triton.is_on_gpu(weights) and is_addressable(weights, grad, used)
+    direct = _triton.gpu_for(weights.device, READING) if is_direct else None
+    slot.fit(algorithm, tuple(weights.shape), dtype_name(weights.dtype), parts, axes, direct)
     if param.is_complex():
         entry = weights, grad, {key: real(value) for key, value in used.items()}, algorithm, slot
     if runs_in_kernels(weights, grad, used):

@@ -1,3 +1,4 @@
+import os
 from functools import cache
 from importlib.util import find_spec
 
@@ -5,6 +6,13 @@ import pytest
 
 # torch is an optional extra. CI always installs it.
 collect_ignore_glob = [] if find_spec("torch") else ["*.py"]
+
+if not collect_ignore_glob:
+    from torch.cuda import is_available
+
+    # Triton reads this when it is first imported, which torch's compiler may do.
+    if not is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @cache
