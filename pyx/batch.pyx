@@ -22,6 +22,7 @@ from steps.operands cimport (
 )
 from steps.orders cimport order_by_memory, order_factored
 from steps.overlap cimport meeting_extents
+from steps.sample cimport SAMPLE_SIZE, sampled_index
 from steps.table cimport EXTENTS, SHARED_SUMS, list_addresses, list_extents, list_strides
 from views cimport hold
 
@@ -35,6 +36,10 @@ cnp.import_array()
 
 cdef dict NUMBERS = {name.lower(): int(value) for name, value in vars(constants).items() if isinstance(value, int)}
 NUMBERS |= {f"one_minus_{name}": ONE_MINUS + number for name, number in NUMBERS.items()}
+
+
+def sampled_indices(Py_ssize_t size):
+    return [sampled_index(position, size) for position in range(min(size, <Py_ssize_t>SAMPLE_SIZE))]
 
 
 cdef class Coefficients:
@@ -97,6 +102,7 @@ cdef class Slot:
     cdef public uint64_t stream
     cdef public object shard
     cdef public Slot whole
+    cdef public object sample  # of the weights, which its pieces need for their noise
     cdef public Py_ssize_t first_index
     cdef public str backend  # the name of the one that it was last given to
     cdef readonly object direct  # makes the backends that reach it by address, or is None
@@ -110,7 +116,6 @@ cdef class Slot:
     cdef object state_kind
     cdef Memo memo
     cdef int64_t version
-    cdef uint32_t weights_hash
 
     def __init__(self, str name, uint64_t stream, double squares=0, double probe=0, bint trusted=False):
         self.name, self.stream, self.seen = name, stream, [None] * OPERANDS
@@ -232,12 +237,10 @@ cdef class Batch:
         self.last_device = <int64_t>exported.device_type << 32 | <uint32_t>exported.device_id
         if self.wanted_device and self.last_device != self.wanted_device:
             return False
-        if not describe_tensor(view, &exported):
+        if not describe_tensor(view, &exported) or value.is_neg():  # DLPack hides a lazy negation
             return False
         seen = <Seen>slot.seen[operand]
         if seen is None or seen.tensor is not value or seen.data != view.data:
-            if value.is_neg():  # DLPack hides a lazy negation
-                return False
             seen = Seen.__new__(Seen)
             seen.tensor, seen.data = value, view.data
             seen.storage, seen.offset = value.untyped_storage(), value.storage_offset()
@@ -255,7 +258,7 @@ cdef class Batch:
         cdef Slot slot = <Slot?>given_slot
         cdef Recipe recipe = <Recipe?>algorithm.recipe
         cdef Job* job = &self.jobs[self.count]
-        cdef View weights, gradient
+        cdef View weights, gradient, sample
         cdef int order[<int>MAX_AXES]
         cdef int64_t version = -1
         if slot.state_kind is not recipe.state_kind or (slot.dtypes[<int>WEIGHTS] == F64 and not self.watches):
@@ -299,8 +302,10 @@ cdef class Batch:
             slot.memo.trusted &= slot.version == version
             slot.version = version + 1
         job.stream, job.first_index = slot.stream, slot.first_index
-        if slot.whole is not None:
-            job.weights_hash = &slot.whole.weights_hash
+        if slot.whole is not None and slot.whole.sample is not None:
+            if not self.describe(&sample, slot.whole.sample, slot, GRADIENT):
+                return False
+            bind(&job.sample, &sample, NULL, self.owners)
         cdef Coefficients coefficients = recipe.at(job.step)
         job.k = coefficients.k
         if coefficients is not self.coefficients:

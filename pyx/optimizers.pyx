@@ -7,7 +7,6 @@ from steps.blocks cimport CACHE_LINE, aligned
 from steps.board cimport Event, Log
 from steps.course cimport algorithm_scratch
 from steps.job cimport APPLY, GATHER, Job, Kernel
-from steps.noise cimport hash_first_pieces
 from steps.schedule cimport Schedule, set_desks, share_out, work
 from tasks cimport float_mode, flushing, start_workers, swap_float_mode
 
@@ -42,8 +41,6 @@ cdef object carry_out(Schedule* schedule, Job* jobs, Py_ssize_t count, int phase
     with nogil:
         # A moment whose gradient stays 0 would stick among the subnormals, where arithmetic is several times slower.
         callers_mode = swap_float_mode(flushing(float_mode()))
-        if phases & APPLY:
-            hash_first_pieces(jobs, count)
         start_workers(work, schedule, 1 if log else schedule.threads)
         swap_float_mode(callers_mode)
     return kept

@@ -148,25 +148,27 @@ def test_a_checkpoint_loads_into_either_state_dtype(kind):
 
 @pytest.mark.parametrize("kind", [fa.Adafactor, fa.AdamW])
 @pytest.mark.parametrize("steps_each", [1, 10])
-def test_new_optimizers_do_not_replay_their_noise(kind, steps_each):
-    param, grad = np.ones((64, 64), bfloat16), np.ones((64, 64), bfloat16)
+@pytest.mark.parametrize("moving", [np.s_[:], np.s_[40:], np.s_[:, 96:]], ids=["all", "last rows", "last columns"])
+def test_new_optimizers_do_not_replay_their_noise(kind, steps_each, moving):
+    whole, grad = np.ones((64, 128), bfloat16), np.zeros((64, 128), bfloat16)
+    param, grad[moving] = whole[moving], 1
     options = {"scale_parameter": False} if kind is fa.Adafactor else {"weight_decay": 0}
     for _ in range(1000 // steps_each):
-        optimizer = kind([param], lr=1e-4, **options)
+        optimizer = kind([whole], lr=1e-4, **options)
         for _ in range(steps_each):
             optimizer.step([grad])
     # Each weight takes a binomial number of moves of 2^-8, whose deviation is 0.02.
     assert abs(np.float64(param) - 0.9).max() < 0.1
     assert np.float64(param).mean() == pytest.approx(0.9, abs=2e-3)
+    assert np.float64(param).std() == pytest.approx(0.0195, rel=0.06)
 
 
 def test_an_optimizer_for_each_parameter_shares_no_noise():
     def moves(seed):
-        """The first weights, which are hashed, are the same and never move."""
+        """The weights are the same, and only the gradients differ."""
         param, grad = np.full(60000, 1.5, bfloat16), abs(normal(60000, seed=seed)) + 1
-        grad[:4096] = 0
         fa.AdamW([param], lr=2**-8, weight_decay=0).step([grad])
-        return np.float64(param[4096:])
+        return np.float64(param)
 
     assert abs(np.corrcoef(moves(1), moves(2))[0, 1]) < 0.03
 

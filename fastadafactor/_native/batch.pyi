@@ -8,6 +8,8 @@ from .._core.table import Strided, Table
 
 DTYPE_CODES: dict[str, int]
 
+def sampled_indices(size: int) -> list[int]: ...
+
 class Recipe:
     def __init__(self, algorithm: Algorithm) -> None: ...
 
@@ -16,6 +18,7 @@ class Slot:
     stream: int
     shard: Any
     whole: Any
+    sample: Any
     first_index: int
     backend: str | None
     direct: Callable[[Algorithm, Table], list[Backend]] | None

@@ -7,18 +7,19 @@ down with their gradients, piece by piece, take an ordinary CPU step, and go bac
 import math
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._algorithms.base import Algorithm, Part, Values
+from .._algorithms.base import Algorithm, Part, Shape, Values
 from .._backends.strips import Index, cut, strips
 from .._checks import FLOAT32_MAX, Array
 from .._core import step as core
 from .._core.protocols import Backend, Entry, Place, Skips, State, Totals
-from .._native.batch import Slot
+from .._native.batch import Slot, sampled_indices
 from .._native.constants import BAD_GRADIENT, BAD_NORM
 from .._runtime import cgroup_cpu_limit
 from . import _streams
@@ -49,6 +50,13 @@ def dense_strides(tensor: Tensor, keeps_order: bool) -> tuple[int, ...]:
     return torch.empty_like(
         torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), memory_format=order
     ).stride()
+
+
+@cache
+def sampled_places(shape: Shape, device: torch.device) -> tuple[Tensor, ...]:
+    """Of the weights that key the rounding noise, which is the same for all of a parameter's pieces."""
+    axes = np.unravel_index(sampled_indices(math.prod(shape)), shape)
+    return tuple(torch.from_numpy(np.ascontiguousarray(indices)).to(device) for indices in axes)
 
 
 def gradient_squares(grads: list[Tensor]) -> Array:
@@ -188,7 +196,10 @@ class Offload:
         job = Job(real(param).detach(), grad.values if on_host else grad, state, arrays, algorithm, slot)
         slot.forget()  # so that its next entry comes here again
         shape, first_index = tuple(job.weights.shape), 0
-        for index in strips(shape, self.host.piece if algorithm.elementwise else math.prod(shape)):
+        is_cut = algorithm.elementwise and math.prod(shape) > self.host.piece
+        is_rounded = job.weights.itemsize == 2 or algorithm.options["state_dtype"]
+        slot.sample = job.weights[sampled_places(shape, job.weights.device)].cpu() if is_cut and is_rounded else None
+        for index in strips(shape, self.host.piece if is_cut else math.prod(shape)):
             weights = cut(job.weights, index)
             # Ranks step a whole tensor together, so they go by a size that they agree on.
             load = self.load_for(weights.device, weights.numel() if algorithm.elementwise else param.numel())

@@ -56,7 +56,7 @@ cdef struct Job:
 
     uint64_t stream
     Py_ssize_t first_index  # of a piece, in its parameter
-    uint32_t* weights_hash  # of a piece's parameter, which the first piece sets; else NULL
+    Operand sample  # of a piece's whole parameter, as in sample.pxd; else unused
 
     # For a shard: the whole parameter's extent, and where to leave the sums that other shards add to (else NULL).
     bint sharded

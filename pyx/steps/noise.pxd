@@ -1,16 +1,14 @@
 # The key of a step's rounding noise. With the seed, the parameter and the step alone, every new optimizer would replay
-# the noise of the last. So the key also takes in the first weights, and each element's noise takes in its gradient.
+# the noise of the last. So the key also takes in a sample of the weights, and each element's noise its gradient.
 from axes cimport Run, inner_stride, run_at
 from dtype cimport F32, item_size
 from libc.stdint cimport uint32_t, uint64_t
 from rounding cimport next_counter, noise_counter, noise_from, sum_bits, uvec
 from steps.job cimport Job, Operand, Settings
 from steps.names cimport OPERANDS, WEIGHTS
+from steps.sample cimport SAMPLE_RUN, SAMPLE_SIZE, sampled_index
 from strided cimport copy_items
-from vec cimport LANES, load
-
-cdef enum:
-    HASHED_WEIGHTS = 2048
+from vec cimport LANES, load, splat
 
 
 cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
@@ -22,41 +20,35 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
 
 
 cdef inline uint32_t hash_weights(const Operand* weights) noexcept nogil:
-    cdef char gathered[4 * HASHED_WEIGHTS]
-    cdef const char* data = &gathered[0] if weights.axes else weights.data
-    cdef Py_ssize_t count = min(weights.size, <Py_ssize_t>HASHED_WEIGHTS), size = item_size(weights.dtype), i = 0
+    """Of their sample, in any layout. A sample is its own sample."""
+    cdef char gathered[4 * SAMPLE_RUN]
+    cdef const char* data
+    cdef Py_ssize_t size = item_size(weights.dtype), taken, start, count, i
     cdef uvec counter = noise_counter(0, 0, 1), total = counter
     cdef Run run
-    while weights.axes and i < count:
-        run = run_at(weights.axes, i, count)
-        copy_items(
-            weights.data + run.offset, inner_stride(weights.axes), gathered + i * size, size, run.length, size, False
-        )
-        i += run.length
-    for i from 0 <= i < count by LANES:
-        total += noise_from(counter, load(data, weights.dtype, i, count - i))
-        counter = next_counter(counter, 1)
+    for taken from 0 <= taken < min(weights.size, <Py_ssize_t>SAMPLE_SIZE) by SAMPLE_RUN:
+        start, count, i = sampled_index(taken, weights.size), min(weights.size - taken, <Py_ssize_t>SAMPLE_RUN), 0
+        data = &gathered[0] if weights.axes else weights.data + start * size
+        while weights.axes and i < count:
+            run = run_at(weights.axes, start + i, start + count)
+            copy_items(
+                weights.data + run.offset, inner_stride(weights.axes), gathered + i * size, size, run.length, size,
+                False,
+            )
+            i += run.length
+        for i from 0 <= i < count by LANES:
+            # One round would be linear, and small moves of the weights would then often cancel.
+            total += noise_from(noise_from(counter, load(data, weights.dtype, i, count - i)), splat(0))
+            counter = next_counter(counter, 1)
     return sum_bits(total)
-
-
-cdef inline bint needs_noise(const Job* job) noexcept nogil:
-    return job.settings.stochastic_state or (job.settings.stochastic and job.given_weights.dtype != F32)
-
-
-cdef inline void hash_first_pieces(const Job* jobs, Py_ssize_t count) noexcept nogil:
-    """Before any job starts, since another thread may take a later piece."""
-    cdef Py_ssize_t index
-    for index in range(count):
-        if jobs[index].weights_hash and jobs[index].first_index == 0 and needs_noise(&jobs[index]):
-            jobs[index].weights_hash[0] = hash_weights(&jobs[index].given_weights)
 
 
 cdef inline void key_noise(Job* job) noexcept nogil:
     cdef const Settings* settings = job.settings
     cdef uint32_t key = 0
     cdef int operand
-    if needs_noise(job):
-        key = job.weights_hash[0] if job.weights_hash else hash_weights(&job.given_weights)
+    if settings.stochastic_state or (settings.stochastic and job.given_weights.dtype != F32):
+        key = hash_weights(&job.sample if job.sample.data else &job.given_weights)
         key = scramble(scramble(scramble(scramble(settings.seed) + job.stream) + <uint64_t>job.step) + key) >> 32
     for operand in range(OPERANDS):
         job.operands[operand].stochastic = settings.stochastic if operand == WEIGHTS else settings.stochastic_state

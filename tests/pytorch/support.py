@@ -5,7 +5,7 @@ import torch
 import torch._lazy
 from torch.utils._pytree import tree_map_only
 
-from fastadafactor.torch import SGD, Adafactor, AdamW, Lamb, Lion, _front, _portable, optim
+from fastadafactor.torch import SGD, Adafactor, AdamW, Lamb, Lion, _front, _portable, _triton, optim
 
 
 class MomentumSGD(SGD):
@@ -19,8 +19,10 @@ SHAPES = [(300, 260), (7,), (6, 4, 3, 3), ()]
 
 
 def use_portable(patch, strip):
+    """CPU tensors take the way of a GPU's that have no fused kernel."""
     patch(_front, "runs_in_kernels", lambda *_: False)
-    patch(_front.Tensors, "tensors", (None, None, lambda _: None, id))  # the fast check can read no tensor
+    patch(_triton, "is_on_gpu", lambda _: True)
+    patch(_triton, "has_kernels", lambda _: False)
     patch(_portable, "HOST_STRIP", strip)
 
 

@@ -347,6 +347,12 @@ SPOILS = {
     "shrunk gradient": (set_grad(shrunk), "gradient.*freed or resized"),
     "shrunk state": (lambda *given: shrunk(first_array(*given), 4), "freed or resized"),
     "negated weights": (set_data(negated), "lazily negated"),
+    "weights negated in place": (set_data(torch._neg_view), "lazily negated"),
+    "state negated in place": (
+        lambda *given: setattr(first_array(*given), "data", torch._neg_view(first_array(*given))),
+        "lazily negated",
+    ),
+    "freed and replaced": (set_data(lambda data: torch.ones_like(shrunk(data, 0))), None),
     "negated gradient": (set_grad(negated), None),
     "negated state": (lambda *given: setattr(first_array(*given), "data", negated(first_array(*given))), "negated"),
     "offset weights": (set_data(offset), None),

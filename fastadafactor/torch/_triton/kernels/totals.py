@@ -24,13 +24,15 @@ BLOCK = tl.constexpr(1024)
 
 @triton.jit
 def begin(jobs: tl.tensor, numbers: tl.tensor) -> None:
-    """Reads the step count, and keys the noise. Without the first weights, each new optimizer would replay it."""
+    """Reads the step count, and keys the noise. Without a sample of the weights, each new optimizer would replay it."""
     job, k = jobs + tl.program_id(0) * FIELDS, numbers + tl.program_id(0) * NUMBERS
     step = tl.load(array(job, STEP, tl.float32, False)) + 1
     tl.store(k + NEW_STEP, step)
     position = tl.arange(0, HASHED_WEIGHTS)
-    halves = strided_flat(job, WEIGHTS, position.to(tl.int64)) * (tl.load(job + ITEM_SIZE) // 2)
-    bits = tl.load(array(job, WEIGHTS, tl.int16, False) + halves, position < tl.load(job + SIZE), 0)
+    size = tl.load(job + SIZE)
+    sampled = position.to(tl.int64) * (tl.maximum(size // HASHED_WEIGHTS - 1, 0) | 1)  # odd, so as to cross the columns
+    halves = strided_flat(job, WEIGHTS, sampled) * (tl.load(job + ITEM_SIZE) // 2)
+    bits = tl.load(array(job, WEIGHTS, tl.int16, False) + halves, sampled < size, 0)
     hashed = tl.sum(mixed(((position << 16) + bits.to(tl.int32)).to(tl.uint32)))
     stream = tl.load(job + KEY)
     key = mixed(mixed(stream.to(tl.uint32)) + (stream >> 32).to(tl.uint32))
