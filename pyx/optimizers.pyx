@@ -12,6 +12,11 @@ from tasks cimport float_mode, flushing, start_workers, swap_float_mode
 
 cnp.import_array()
 
+cdef enum:
+    MOST_EVENTS = 1 << 20
+
+cdef cnp.ndarray events = None
+
 
 cdef cnp.ndarray new_scratch(cnp.npy_intp floats):
     floats += CACHE_LINE
@@ -54,11 +59,13 @@ cdef object run(Job* jobs, Py_ssize_t count, int phases, int threads):
 cdef object record(Job* jobs, Py_ssize_t count, int phases, int threads):
     """Cuts the work for `threads`, but does it all on this thread, and adds the time of each event to RECORDINGS."""
     cdef Schedule schedule
-    cdef cnp.npy_intp[2] shape = [1 << 20, 2]
-    cdef cnp.ndarray events = cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT64, False)
-    cdef Log log = Log(<Event*>cnp.PyArray_DATA(events), 0, shape[0])
+    global events
+    cdef cnp.npy_intp[2] shape = [MOST_EVENTS, 2]
+    if events is None:  # kept, or its page faults would count as work
+        events = cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT64, False)
+    cdef Log log = Log(<Event*>cnp.PyArray_DATA(events), 0, MOST_EVENTS)
     kept = carry_out(&schedule, jobs, count, phases, threads, &log)
-    RECORDINGS.append((schedule.threads, schedule.large_desks, events[:log.count]))
+    RECORDINGS.append((schedule.threads, schedule.large_desks, events[:log.count].copy()))
     return kept
 
 

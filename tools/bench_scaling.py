@@ -43,7 +43,7 @@ def row(case: tuple[str, ...]) -> dict[str, str]:
     step = in_numpy(*case)
     for _ in range(2):
         step()
-    repeats = 3 if replay(step, 2)[0] > 0.005 else 25
+    repeats = 5 if replay(step, 2)[0] > 0.005 else 25
     times = {threads: [replay(step, threads) for _ in range(repeats)] for threads in THREADS}
     one_thread = statistics.median(measured for pairs in times.values() for measured, _ in pairs)
     return {"Input": ", ".join(case), "One thread, measured": duration(one_thread)} | {

@@ -48,7 +48,7 @@ class Board:
         yield CLAIM + self.offered.popleft()
         self.unfinished -= 1
 
-    def own(self, job: Job) -> Work:
+    def own(self, job: Job, urgent: list["Board"]) -> Work:
         for part in job:
             if isinstance(part, float):
                 yield part
@@ -57,8 +57,12 @@ class Board:
             while self.offered:
                 yield from self.take_bite()
             while self.unfinished:
-                yield POLL
+                yield from board.take_bite() if (board := with_offers(urgent)) else [POLL]
             yield BARRIER
+
+
+def with_offers(boards: list[Board]) -> Board | None:
+    return next((board for board in boards if board.offered), None)
 
 
 class Team:
@@ -71,18 +75,18 @@ class Team:
     def work(self, own: Board) -> Work:
         run: deque[Job] = deque()
         while self.unfinished:
-            if board := next((board for board in self.large_boards if board.offered), None):
+            if board := with_offers(self.large_boards):
                 yield from board.take_bite()
             elif self.large and self.free:
                 board = self.free.pop()
-                yield from board.own(self.large.popleft())
+                yield from board.own(self.large.popleft(), self.large_boards)
                 self.free.append(board)
                 self.unfinished -= 1
             elif run or self.runs:
                 run = run or deque(self.runs.popleft())
-                yield from own.own(run.popleft())
+                yield from own.own(run.popleft(), self.large_boards)
                 self.unfinished -= 1
-            elif board := next((board for board in self.run_boards if board.offered), None):
+            elif board := with_offers(self.run_boards):
                 yield from board.take_bite()
             else:
                 yield POLL

@@ -2,13 +2,13 @@
 #
 # The axes lie as (slices, rows, between, columns, inner). A row of that matrix is `between` lines, each of which has
 # `inner` own statistics that take turns. Each position in the row has a shared statistic, as in any matrix.
+from dtype cimport F32
 from factored.plan cimport Plan, thread_tile
 from factored.update cimport Factors
-from dtype cimport F32, item_size
 from libc.math cimport sqrtf
 from steps.job cimport Job
 from steps.squares cimport FOLD_COLUMNS, FOLD_IN_TURNS, SUM_IN_TURNS, SUM_ROWS, Panel, Sums, add_turns, sum_panel_into
-from vec cimport LANES, load, store
+from vec cimport LANES, element, load, store
 
 
 cdef inline void repeat(float* out, Py_ssize_t length, const float* values, Py_ssize_t period) noexcept nogil:
@@ -16,11 +16,11 @@ cdef inline void repeat(float* out, Py_ssize_t length, const float* values, Py_s
     cdef Py_ssize_t start, i
     if period <= LANES:
         for start from 0 <= start < length by period:
-            store(out, F32, start, LANES, load(values, F32, 0, LANES))
+            store(out, F32, start, LANES, element, load(values, F32, 0, LANES))
         return
     for start from 0 <= start < length by period:
         for i from 0 <= i < min(period, length - start) by LANES:
-            store(out, F32, start + i, LANES, load(values, F32, i, LANES))
+            store(out, F32, start + i, LANES, element, load(values, F32, i, LANES))
 
 
 cdef inline Factors factors_in_turns(const Job* job, const float* own, Py_ssize_t count) noexcept nogil:
@@ -40,18 +40,17 @@ cdef inline void sum_lines(const Job* job, const Panel* lines, float* own_sums) 
     sum_panel_into(SUM_IN_TURNS if job.inner > 1 else SUM_ROWS, lines, &sums)
 
 
-cdef inline void fold_lines(const Plan* plan, const Panel* lines, float* partials, const float* weights) noexcept nogil:
+cdef inline void fold_lines(
+    const Plan* plan, const Panel* lines, Py_ssize_t rows, float* partials, const float* weights
+) noexcept nogil:
     cdef const Job* job = plan.job
     cdef Panel panel = lines[0]
-    panel.height, panel.stride = lines.height // job.between, plan.shared.length
+    panel.height, panel.stride = rows, plan.shared.length
     cdef Factors turns = factors_in_turns(job, weights, panel.height)
     cdef Sums sums = Sums(partials, partials + plan.pitch, turns.rows, turns.row_pitch * job.between, job.inner)
-    cdef Py_ssize_t line_bytes = panel.width * item_size(panel.dtype)
-    panel.ahead += lines.ahead // 2
     for _ in range(job.between):
         sum_panel_into(FOLD_IN_TURNS if job.inner > 1 else FOLD_COLUMNS, &panel, &sums)
-        panel.data += line_bytes
-        panel.ahead += panel.height * line_bytes // 2 - line_bytes
+        panel.data = element(panel.data, panel.dtype, panel.width)
         sums.plain, sums.weighted = sums.plain + panel.width, sums.weighted + panel.width
         sums.weights += turns.row_pitch
 

@@ -52,11 +52,9 @@ cdef inline Panel gradient_panel(
     cdef char* data = element(grad.data, grad.dtype, place.start)
     cdef Py_ssize_t next_panel = (place.height * place.width if plan.layout == ROWS else count) * item_size(grad.dtype)
     if plan.layout != NARROW or job.columns == 1:  # one column already lies like a row
-        return Panel(
-            data, grad.dtype, place.height, place.width, place.stride, job.grad_scale, next_panel, plan.layout == ROWS
-        )
+        return Panel(data, grad.dtype, place.height, place.width, place.stride, job.grad_scale, next_panel)
     lines_to_rows(Lines(data, grad.dtype, count, job.columns, tile, plan.panel_lines))
-    return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0, False)
+    return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0)
 
 
 cdef inline double sum_state(const Operand* state, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
@@ -139,7 +137,7 @@ cdef inline void gather_matrix_block(const void* context, Py_ssize_t block) noex
         totals.grad_squares += sum_lanes(sums.squares)
         old_rows += sum_lanes(sums.old)
         if plan.layout == ROWS:
-            fold_lines(plan, &panel, partials, <float*>weights)
+            fold_lines(plan, &panel, count, partials, <float*>weights)
         else:
             sum_panel(FOLD_ROWS, &panel, partials, partials + plan.pitch, <float*>weights)
         if plan.gathers_param:

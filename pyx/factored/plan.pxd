@@ -139,7 +139,7 @@ cdef inline void cut_slices(Plan* plan) noexcept nogil:
     plan.panel_lines = TILE // 2 // area
     if plan.layout < LINES:
         if plan.layout == TINY:  # so that a panel, its state and their transposes fit the first-level cache
-            plan.panel_lines = plan.panel_lines * 2 // 3
+            plan.panel_lines = round_up(plan.panel_lines * 2 // 3, 16)
         plan.panel_lines = clamp(plan.panel_lines // 16 * 16, 16, PANEL_LINES)
     plan.block_lines = round_up(BLOCK // 2 // area, plan.panel_lines)
     plan.blocks = ceil_div(plan.lines, plan.block_lines)

@@ -33,7 +33,7 @@ cdef struct Training:
     vec weights, gradient, grad_scale
     uvec noise
     int state_dtype
-    bint stochastic, stochastic_state, measuring
+    bint stochastic, stochastic_state, measuring, fetches
     vec grad_squares, weight_squares, update_squares
 
 
@@ -59,6 +59,10 @@ cdef inline int dtype_at(Cursor at, int slot) noexcept nogil:
     return at.training.state_dtype if at.training and slot >= M else usual_dtype(slot, at.layout)
 
 
+cdef inline void fetch_slot(Cursor at, int slot) noexcept nogil:
+    prefetch_far(element(at.frame.upcoming[slot], dtype_at(at, slot), at.index))
+
+
 cdef inline vec read(Cursor at, int slot) noexcept nogil:
     cdef int dtype = dtype_at(at, slot)
     cdef const char* source = at.frame.source[slot]
@@ -68,6 +72,8 @@ cdef inline vec read(Cursor at, int slot) noexcept nogil:
         return at.training.gradient
     elif slot == VAR:
         return at.training.weights
+    elif at.training.fetches:
+        fetch_slot(at, slot)
     if dtype == F32:
         return load(source, F32, at.index, at.count)
     return load(source, F16 if dtype == F16 else BF16, at.index, at.count)

@@ -1,5 +1,5 @@
 # How one job uses several threads. The thread that owns the job posts each pass's tasks on a board, in bites, and works
-# through them. Any thread with nothing better to do takes bites too. Only the owner waits for a pass to end.
+# through them. Any thread with nothing better to do takes bites too. Until the last of them ends, the owner helps others.
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from apart cimport apart
@@ -32,6 +32,8 @@ cdef struct Board:
     Task task
     const void* context
     Py_ssize_t count
+    Board** urgent  # the boards of the large jobs
+    int urgent_count
     Log* log  # NULL unless one thread is timing the tasks
     int untaken[MAX_BITES]
 
@@ -58,26 +60,26 @@ cdef inline int claim_bite(Board* board, int worker) noexcept nogil:
             return bite
 
 
-cdef inline void run_range(
-    Task task, const void* context, Py_ssize_t count, Py_ssize_t start, Py_ssize_t stop, bint backwards
-) noexcept nogil:
-    cdef Py_ssize_t index
-    for index in range(start, stop):
-        apart(task, context, count - 1 - index if backwards else index)
-
-
 cdef inline bint take_bite(Board* board, int worker) noexcept nogil:
     """Returns whether there was one. The pass cannot end while a bite is owed, so the board then holds still."""
     if not take_one(&board.offered):
         return False
-    cdef Py_ssize_t bite = claim_bite(board, worker), count = board.count
-    run_range(
-        board.task, board.context, count, count * bite // board.bites, count * (bite + 1) // board.bites,
-        board.backwards,
-    )
+    cdef Py_ssize_t bite = claim_bite(board, worker), index
+    if board.backwards:
+        bite = board.bites - 1 - bite
+    for index in range(board.count * bite // board.bites, board.count * (bite + 1) // board.bites):
+        board.task(board.context, index)
     note(board.log, BITE_ENDS)
     atomic_add(&board.unfinished, -1)
     return True
+
+
+cdef inline bint help_at(Board** boards, int count, int worker) noexcept nogil:
+    cdef Board* board
+    for board in boards[:count]:
+        if take_bite(board, worker):
+            return True
+    return False
 
 
 cdef inline void post(
@@ -95,14 +97,17 @@ cdef inline void post(
     while take_bite(board, board.owner):
         pass
     while atomic_read(&board.unfinished):
-        wait_a_turn(&turns)
+        if not help_at(board.urgent, board.urgent_count, board.owner):
+            wait_a_turn(&turns)
 
 
 cdef inline void share_tasks(
     Board* board, Task task, const void* context, Py_ssize_t count, Py_ssize_t elements, bint backwards=False
 ) noexcept nogil:
     """Runs a pass over about so many `elements`. Without a board, the caller runs all of it."""
+    cdef Py_ssize_t index
     if board and count > 1 and elements >= 2 * LEAST_BITE:
         apart(post, board, task, context, count, elements, backwards)
     else:
-        run_range(task, context, count, 0, count, backwards)
+        for index in range(count):
+            apart(task, context, count - 1 - index if backwards else index)

@@ -5,16 +5,16 @@ from dtype cimport BF16, F16, F32
 from libc.math cimport sqrt
 from rounding cimport next_counter, noise_counter, noise_from, uvec
 from rules.optimizers cimport adam_weight_decay, lion, sgd
-from rules.vocabulary cimport MIXED, SCALARS, Constants, Cursor, Frame, Rule, Training, dtype_at
+from rules.vocabulary cimport MIXED, SCALARS, Constants, Cursor, Frame, Rule, Training, dtype_at, fetch_slot
 from slots cimport GRAD, LR, M, VAR
 from steps.blocks cimport BLOCK, add_totals, may_step
 from steps.board cimport Board, share_tasks
 from steps.job cimport APPLY, GATHER, Job, Operand, Settings, Totals
 from steps.names cimport ADAFACTOR, ADAM, EXP_AVG, GRADIENT, LION, MAX_EXP_AVG_SQ, SGD, WEIGHTS
 from steps.norm cimport flat_block, flat_blocks, measure_gradient
-from steps.squares cimport CHUNK, STREAM_AHEAD, fetch
+from steps.squares cimport CHUNK, STREAM_AHEAD
 from tasks cimport Range, nth_range
-from vec cimport LANES, element, load, madd, splat, splat_each, sum_lanes
+from vec cimport LANES, load, madd, splat, splat_each, sum_lanes
 
 cdef struct Pass:
     const Job* job
@@ -37,6 +37,9 @@ cdef inline void run_vector(
     training.noise = noise_from(counter, training.gradient)
     training.gradient *= training.grad_scale
     training.grad_squares = madd(training.gradient, training.gradient, training.grad_squares)
+    if training.fetches:
+        fetch_slot(at, GRAD)
+        fetch_slot(at, VAR)
     rule(at, &frame.constants.k[0])
 
 
@@ -56,6 +59,8 @@ cdef inline Totals run_as(
     splat_each(constants.k, constants.positive, job.k, SCALARS)
     constants.k[<int>LR], frame.constants = splat(shared.rate), &constants
     training.grad_scale, training.state_dtype, training.measuring = splat(job.grad_scale), state_dtype, measuring
+    # Where memory is the only limit, the hardware's own prefetching does better alone.
+    training.fetches = measuring or layout != F32
     training.stochastic = weights.stochastic or layout != MIXED
     training.stochastic_state = job.settings.stochastic_state or layout != MIXED
     while index < part.stop:

@@ -12,7 +12,7 @@ cdef struct Norm:
 
 cdef inline Py_ssize_t flat_block(Py_ssize_t size) noexcept nogil:
     """Few large blocks would load the threads unevenly."""
-    return BLOCK if size > 64 * BLOCK else BLOCK // 4
+    return BLOCK if size > 16 * BLOCK else BLOCK // 4
 
 
 cdef inline Py_ssize_t flat_blocks(Py_ssize_t size) noexcept nogil:

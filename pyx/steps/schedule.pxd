@@ -8,7 +8,7 @@ from atomics cimport atomic_add, atomic_read, atomic_write, take_one, wait_a_tur
 from dtype cimport item_size
 from libc.stdlib cimport qsort
 from steps.blocks cimport BLOCK, reserve
-from steps.board cimport JOB_ENDS, JOB_STARTS, LARGE_JOB_STARTS, LEAST_BITE, RUN_STARTS, Board, Log, note, take_bite
+from steps.board cimport JOB_ENDS, JOB_STARTS, LARGE_JOB_STARTS, LEAST_BITE, RUN_STARTS, Board, Log, help_at, note
 from steps.course cimport job_scratch, run_job
 from steps.elementwise cimport measures_update
 from steps.job cimport Job
@@ -38,6 +38,7 @@ cdef struct Schedule:
     int large_count, run_count, large_desks, run_desks
     Py_ssize_t run_scratch
     Desk** desks  # those for large jobs first
+    Board** boards  # of those desks
     Log* log
     char apart_from_the_counters[64]
     int next_large, next_run, next_desk
@@ -116,6 +117,7 @@ cdef inline Py_ssize_t set_desks(Schedule* schedule, float* scratch) noexcept no
     cdef Job* job
     cdef float* own
     schedule.desks = <Desk**>reserve(scratch, &used, count * sizeof(Desk*) // 4)
+    schedule.boards = <Board**>reserve(scratch, &used, count * sizeof(Board*) // 4)
     for number in range(count):
         job = schedule.large[number] if number < schedule.large_desks else NULL
         desk = <Desk*>reserve(scratch, &used, sizeof(Desk) // 4)
@@ -123,6 +125,8 @@ cdef inline Py_ssize_t set_desks(Schedule* schedule, float* scratch) noexcept no
         if scratch:
             schedule.desks[number], desk.scratch, desk.job, desk.ready = desk, own, job, job != NULL
             desk.board.offered, desk.board.threads, desk.board.log = 0, schedule.threads, schedule.log
+            schedule.boards[number] = &desk.board
+            desk.board.urgent, desk.board.urgent_count = schedule.boards, schedule.large_desks
     return used
 
 
@@ -134,14 +138,6 @@ cdef inline void own_job(Schedule* schedule, Desk* desk, Job* job, int worker) n
     else:
         apart(run_job, job, schedule.phases, desk.scratch, NULL)
     note(schedule.log, JOB_ENDS)
-
-
-cdef inline bint help_at(Schedule* schedule, int first, int count, int worker) noexcept nogil:
-    cdef int number
-    for number in range(first, first + count):
-        if take_bite(&schedule.desks[number].board, worker):
-            return True
-    return False
 
 
 cdef inline bint start_large_job(Schedule* schedule, int worker) noexcept nogil:
@@ -176,7 +172,7 @@ cdef inline void work(void* shared, int worker) noexcept nogil:
     cdef Job* job = NULL
     cdef int turns = 0
     while True:
-        if help_at(schedule, 0, schedule.large_desks, worker) or start_large_job(schedule, worker):
+        if help_at(schedule.boards, schedule.large_desks, worker) or start_large_job(schedule, worker):
             turns = 0
             continue
         if not job:
@@ -189,7 +185,7 @@ cdef inline void work(void* shared, int worker) noexcept nogil:
             job = job.following
         elif not atomic_read(&schedule.unfinished):
             return
-        elif help_at(schedule, schedule.large_desks, schedule.run_desks, worker):
+        elif help_at(schedule.boards + schedule.large_desks, schedule.run_desks, worker):
             turns = 0
         else:
             wait_a_turn(&turns)

@@ -20,8 +20,6 @@ cdef struct Panel:
     Py_ssize_t height, width, stride
     float scale
     Py_ssize_t ahead  # bytes from each element to one worth prefetching
-    # Whether to prefetch at half the pace, in order, from `ahead` on. Two sweeps of a panel then keep memory busy.
-    bint halves
 
 
 cdef struct Sums:
@@ -41,12 +39,8 @@ cdef inline void fetch(const char* address, int dtype, int count) noexcept nogil
         prefetch_far(address + offset)
 
 
-cdef inline void fetch_ahead(Panel panel, Py_ssize_t index, Py_ssize_t done, int count) noexcept nogil:
-    """Before `count` elements from `index` are read, with `done` already behind."""
-    if panel.halves:
-        fetch(panel.data + panel.ahead + (done * item_size(panel.dtype) >> 1), panel.dtype, count // 2)
-    else:
-        fetch(element(panel.data, panel.dtype, index) + panel.ahead, panel.dtype, count)
+cdef inline void fetch_ahead(Panel panel, Py_ssize_t index, int count) noexcept nogil:
+    fetch(element(panel.data, panel.dtype, index) + panel.ahead, panel.dtype, count)
 
 
 cdef inline vec scaled(Panel panel, Py_ssize_t index, Py_ssize_t count) noexcept nogil:
@@ -77,7 +71,7 @@ cdef inline void sum_row(
             plain[k] = weighted[k] = splat(0)
         end = min(j + CHUNK, panel.width)
         while j + STRIP <= end:
-            fetch_ahead(panel, start + j, start + j, STRIP)
+            fetch_ahead(panel, start + j, STRIP)
             for k in range(UNROLL):
                 if fold:
                     weight = load(weights, F32, j + k * LANES, LANES)
@@ -86,7 +80,7 @@ cdef inline void sum_row(
         plain_total += (plain[0] + plain[1]) + (plain[2] + plain[3])
         weighted_total += (weighted[0] + weighted[1]) + (weighted[2] + weighted[3])
     while j < panel.width:
-        fetch_ahead(panel, start + j, start + j, LANES)
+        fetch_ahead(panel, start + j, LANES)
         if fold:
             weight = load(weights, F32, j, panel.width - j)
         add_square(scaled(panel, start + j, panel.width - j), weight, &plain_total, &weighted_total, fold)
@@ -131,7 +125,7 @@ cdef inline void sum_strip(
     for k in range(vectors):
         plain[k] = weighted[k] = splat(0)
     for i in range(panel.height):
-        fetch_ahead(panel, i * panel.stride + j, j * panel.height + i * vectors * LANES, vectors * LANES)
+        fetch_ahead(panel, i * panel.stride + j, vectors * LANES)
         if how == FOLD_COLUMNS:
             weight = splat(sums.weights[i * sums.weight_pitch])
         for k in range(vectors):
@@ -180,7 +174,7 @@ cdef inline void sum_round(
     for v in range(vectors):
         plain[v] = splat(0)
     while j + vectors * LANES <= stop:
-        fetch_ahead(panel, j, j, vectors * LANES)
+        fetch_ahead(panel, j, vectors * LANES)
         for v in range(vectors):
             add_square(scaled(panel, j + v * LANES, LANES), splat(0), &plain[v], NULL, False)
         j += sums.period * LANES
@@ -249,6 +243,6 @@ cdef enum:
 cdef inline float sum_squares(const Operand* operand, Py_ssize_t start, Py_ssize_t count) noexcept nogil:
     cdef float total = 0
     cdef const char* data = element(operand.data, operand.dtype, start)
-    cdef Panel panel = Panel(data, operand.dtype, 1, count, 0, 1, STREAM_AHEAD, False)
+    cdef Panel panel = Panel(data, operand.dtype, 1, count, 0, 1, STREAM_AHEAD)
     sum_panel(SUM_ROWS, &panel, &total, NULL, NULL)
     return total
