@@ -16,11 +16,11 @@ cdef inline void repeat(float* out, Py_ssize_t length, const float* values, Py_s
     cdef Py_ssize_t start, i
     if period <= LANES:
         for start from 0 <= start < length by period:
-            store(out, F32, start, LANES, element, load(values, F32, 0, LANES))
+            store(out, F32, start, LANES, load(values, F32, 0, LANES))
         return
     for start from 0 <= start < length by period:
         for i from 0 <= i < min(period, length - start) by LANES:
-            store(out, F32, start + i, LANES, element, load(values, F32, i, LANES))
+            store(out, F32, start + i, LANES, load(values, F32, i, LANES))
 
 
 cdef inline Factors factors_in_turns(const Job* job, const float* own, Py_ssize_t count) noexcept nogil:

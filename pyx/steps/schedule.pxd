@@ -7,7 +7,7 @@ from apart cimport apart
 from atomics cimport atomic_add, atomic_read, atomic_write, take_one, wait_a_turn
 from dtype cimport item_size
 from libc.stdlib cimport qsort
-from steps.blocks cimport BLOCK, reserve
+from steps.blocks cimport BLOCK, CACHE_LINE, reserve, round_up
 from steps.board cimport JOB_ENDS, JOB_STARTS, LARGE_JOB_STARTS, LEAST_BITE, RUN_STARTS, Board, Log, help_at, note
 from steps.course cimport job_scratch, run_job
 from steps.elementwise cimport measures_update
@@ -64,7 +64,7 @@ cdef inline int by_falling_scratch(const void* a, const void* b) noexcept nogil:
 cdef inline void count_desks(Schedule* schedule) noexcept nogil:
     cdef Py_ssize_t allowance = schedule.threads * THREAD_SCRATCH
     cdef int desks = min(schedule.large_count, 1)
-    while desks < min(schedule.large_count, (schedule.threads + 1) // 2):
+    while desks < min(schedule.large_count, (schedule.threads + 3) // 4):
         allowance -= schedule.large[desks].scratch_floats
         if allowance < 0:
             break
@@ -118,11 +118,14 @@ cdef inline Py_ssize_t set_desks(Schedule* schedule, float* scratch) noexcept no
     cdef float* own
     schedule.desks = <Desk**>reserve(scratch, &used, count * sizeof(Desk*) // 4)
     schedule.boards = <Board**>reserve(scratch, &used, count * sizeof(Board*) // 4)
+    # Together, so that this thread touches few new pages.
+    cdef Py_ssize_t pitch = round_up(sizeof(Desk) // 4, CACHE_LINE)
+    cdef float* desks = reserve(scratch, &used, count * pitch)
     for number in range(count):
         job = schedule.large[number] if number < schedule.large_desks else NULL
-        desk = <Desk*>reserve(scratch, &used, sizeof(Desk) // 4)
         own = reserve(scratch, &used, job.scratch_floats if job else schedule.run_scratch)
         if scratch:
+            desk = <Desk*>(desks + number * pitch)
             schedule.desks[number], desk.scratch, desk.job, desk.ready = desk, own, job, job != NULL
             desk.board.offered, desk.board.threads, desk.board.log = 0, schedule.threads, schedule.log
             schedule.boards[number] = &desk.board
