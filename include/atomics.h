@@ -15,9 +15,11 @@ static inline int take_one(int *count) {
     return seen > 0;
 }
 
+enum { PATIENCE = 2048 }; /* turns, which take some tens of microseconds */
+
 /* One turn of a wait. A long wait gives way, since the thread waited for may need this core. */
 static inline void wait_a_turn(int *turns) {
-    if (*turns >= 256) {
+    if (*turns >= PATIENCE) {
         sched_yield();
         return;
     }

@@ -1,4 +1,5 @@
 cdef extern from "atomics.h" nogil:
+    enum: PATIENCE
     int atomic_read(int* place)
     void atomic_write(int* place, int value)
     int atomic_add(int* place, int amount)

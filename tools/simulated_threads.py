@@ -13,6 +13,7 @@ from typing import Any
 BARRIER = 2e-6  # seconds to start the threads, to end them, and to end a pass that was shared
 CLAIM = 0.2e-6  # to take a bite
 POLL = 1e-6  # between an idle thread's looks for work
+PATIENCE = 40e-6  # for which it waits on the large jobs before it turns to others
 LARGE_JOB_STARTS, RUN_STARTS, JOB_STARTS, PASS_STARTS, BITE_ENDS, JOB_ENDS = range(6)  # as in pyx/steps/board.pxd
 
 Job = list[float | list[float]]  # the owner's own stretches of work, and the bites of each pass
@@ -74,14 +75,20 @@ class Team:
 
     def work(self, own: Board) -> Work:
         run: deque[Job] = deque()
+        waited = 0.0
         while self.unfinished:
             if board := with_offers(self.large_boards):
+                waited = 0
                 yield from board.take_bite()
             elif self.large and self.free:
                 board = self.free.pop()
                 yield from board.own(self.large.popleft(), self.large_boards)
                 self.free.append(board)
                 self.unfinished -= 1
+                waited = 0
+            elif waited < PATIENCE and self.large_boards and not self.free:
+                waited += POLL
+                yield POLL
             elif run or self.runs:
                 run = run or deque(self.runs.popleft())
                 yield from own.own(run.popleft(), self.large_boards)

@@ -133,6 +133,10 @@ cdef inline WeightSquares update_as(int dtype, Updater updater, Rectangle place)
         updater.walk.in_turns = True
         return update_rows(updater, place)
     updater.walk.in_turns = False
+    if updater.writes and not updater.walk.factors.capped:
+        updater.walk.factors.capped = False
+        return update_rows(updater, place)
+    updater.walk.factors.capped = True
     return update_rows(updater, place)
 
 

@@ -2,9 +2,9 @@
 #
 # A job that fits a thread's share of the cache is best done by that thread alone, so such jobs are handed out in runs.
 # A large job is best finished soon, while its gradient is still cached. So a free thread does the first of these that
-# it can: help with a large job, start a large job, go on with a run, help with any job.
+# it can: help with a large job, start a large job, wait a little for either, go on with a run, help with any job.
 from apart cimport apart
-from atomics cimport atomic_add, atomic_read, atomic_write, take_one, wait_a_turn
+from atomics cimport PATIENCE, atomic_add, atomic_read, atomic_write, take_one, wait_a_turn
 from dtype cimport item_size
 from libc.stdlib cimport qsort
 from steps.blocks cimport BLOCK, CACHE_LINE, reserve, round_up
@@ -177,6 +177,10 @@ cdef inline void work(void* shared, int worker) noexcept nogil:
     while True:
         if help_at(schedule.boards, schedule.large_desks, worker) or start_large_job(schedule, worker):
             turns = 0
+            continue
+        # A large job's next pass is moments away, and other work would push its data out of the cache.
+        if turns < PATIENCE and 0 < atomic_read(&schedule.next_large) <= schedule.large_count:
+            wait_a_turn(&turns)
             continue
         if not job:
             job = start_run(schedule)
