@@ -25,7 +25,7 @@ lint: $(VENV)/test.group $(VENV)/lint.group
 
 # BENCH="adafactor sums" chooses among tools/bench_*.py.
 BENCH ?= $(patsubst tools/bench_%.py,%,$(wildcard tools/bench_*.py))
-bench: $(VENV)/built $(VENV)/bench.group
+bench: $(VENV)/built $(VENV)/bench.group $(VENV)/peers.group
 	for topic in $(BENCH); do $(BIN)/python -m tools.bench_$$topic --write || exit; done
 
 # The wheel is built from the sdist, for the Python that made the environment.

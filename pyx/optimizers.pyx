@@ -6,7 +6,7 @@ from libc.stdint cimport uint64_t
 from steps.blocks cimport CACHE_LINE, aligned
 from steps.board cimport Event, Log
 from steps.course cimport algorithm_scratch
-from steps.job cimport APPLY, GATHER, Job, Kernel
+from steps.job cimport GATHER, Job, Kernel
 from steps.schedule cimport Schedule, set_desks, share_out, work
 from tasks cimport float_mode, flushing, start_workers, swap_float_mode
 

@@ -246,7 +246,7 @@ class Portable:
         return xp.where(xp.isfinite(self.sums["grad"]), outcomes, BAD_GRADIENT)
 
     def noise_keys(self) -> Values:
-        """Of the seed, the parameter and the step; and of the gradient, or every new optimizer would replay one noise."""
+        """Of the seed, the parameter and the step; and of the gradient, or each new optimizer would replay them."""
         xp, seed = self.xp, self.algorithm.options["seed"]
         self.counters = self.count_up(rounding.counters_needed(self.strip) + HASHED_WEIGHTS) * rounding.GOLDEN_RATIO
         keys = self.converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], xp.int32)
