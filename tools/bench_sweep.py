@@ -17,6 +17,7 @@ from . import bench_activations, bench_fuse, bench_layer_norm, bench_primitives
 from .bench_primitives import Call, Row, bound, bound_and_checked, main
 from .harness import checked, compare, in_float64
 from .our_steps import CHECKED_LR, LR, first_step
+from .peers import timm_step
 from .tables import tensor
 
 INPUTS = {"tiny": (5, 7), "odd": (337, 211), "strided": (613, 389), "large": (2711, 1410)}
@@ -149,9 +150,7 @@ def reference(name: str, kind: str, dtype: str) -> Call:
     if algorithm == "optim.Adafactor":
         return torch.optim.Adafactor(params, lr=LR).step
     if "factor" in options:
-        from timm.optim import AdafactorBigVision
-
-        return AdafactorBigVision(params, lr=LR, min_dim_size_to_factor=32, momentum=None).step
+        return timm_step(params)
     if name not in REDUCTIONS:
         return transformers.optimization.Adafactor(params, lr=LR, relative_step=False).step
     x, given, gamma = params[0].detach(), params[0].grad, params[0].detach()[0].clone()

@@ -1,6 +1,8 @@
 """Adafactor in every implementation that the benchmark times. Each takes a workload and a dtype, and returns a step."""
 
 import functools
+import sys
+from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
@@ -40,10 +42,17 @@ def torch_optim(workload: str, dtype: str) -> Step:
     return torch.optim.Adafactor(tensors(workload, dtype), lr=LR).step
 
 
-def timm(workload: str, dtype: str, factor: str) -> Step:
-    from timm.optim import AdafactorBigVision
+def timm_step(params: list[Any]) -> Step:
+    """timm's packages import torchvision, which its optimizers do not need, so their own code is not run."""
+    for package in "timm", "timm.optim":
+        sys.modules.setdefault(package, module_from_spec(find_spec(package)))
+    from timm.optim.adafactor_bv import AdafactorBigVision
 
-    return AdafactorBigVision(tensors(workload, dtype), lr=LR, min_dim_size_to_factor=32, momentum=None).step
+    return AdafactorBigVision(params, lr=LR, min_dim_size_to_factor=32, momentum=None).step
+
+
+def timm(workload: str, dtype: str, factor: str) -> Step:
+    return timm_step(tensors(workload, dtype))
 
 
 def torch_compile(workload: str, dtype: str, factor: str = "last") -> Step:
@@ -57,8 +66,8 @@ def compiled_step(params: list[Any], factor: str = "last") -> Step:
         g, weights = grad.float(), p.float()
         squares = g * g + 1e-30
         if axes:
-            column, row = (s.lerp_(squares.mean(axis, True), 1 - beta2) for s, axis in zip(state, axes, strict=True))
-            u = g * (row / row.mean(axes[0], True)).rsqrt() * column.rsqrt()
+            row, column = (s.lerp_(squares.mean(axis), 1 - beta2) for s, axis in zip(state, axes[::-1], strict=True))
+            u = g * (row / row.mean(axes[0], True)).rsqrt().unsqueeze(axes[1]) * column.rsqrt().unsqueeze(axes[0])
         else:
             u = g * state[0].lerp_(squares, 1 - beta2).rsqrt()
         rate = LR * weights.square().mean().sqrt().clamp(min=1e-3) / u.square().mean().sqrt().clamp(min=1)
@@ -70,7 +79,7 @@ def compiled_step(params: list[Any], factor: str = "last") -> Step:
     calls = []
     for p in params:
         axes = factored_axes(tuple(p.shape), factor)
-        shapes = [(*p.shape[:axis], 1, *p.shape[axis + 1 :]) for axis in axes] or [p.shape]
+        shapes = [p.shape[:axis] + p.shape[axis + 1 :] for axis in axes[::-1]] or [p.shape]
         calls.append((p.data, p.grad, [torch.zeros(shape, device=p.device) for shape in shapes], beta2, axes))
     return lambda: [compiled(*call) for call in calls]
 
