@@ -1,5 +1,5 @@
 # How one job uses several threads. The thread that owns the job posts each pass's tasks on a board, in bites, and works
-# through them. Any thread with nothing better to do takes bites too. Until the last of them ends, the owner helps others.
+# through them. Any free thread takes bites too. Until the last of them ends, the owner helps others.
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from apart cimport apart
