@@ -33,7 +33,7 @@ SMALL = [(name, "float32") for name in ("LoRA", "1000x1001", "64x64")]
 CASES = {
     "AdamW": [*T5, *((*case, "bfloat16 state") for case in T5), *SMALL],
     "Adam": [*T5, SMALL[0]],
-    "SGD": [T5[0], *((*case, "momentum") for case in (*T5, SMALL[0]))],
+    "SGD": [T5[0], *((*case, "momentum") for case in (T5[0], SMALL[0]))],  # in 16 bits, torch's is wrong
     "Lamb": [*T5, *SMALL],
     "Lion": [*T5, SMALL[0]],
 }

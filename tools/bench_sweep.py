@@ -142,9 +142,10 @@ def reference(name: str, kind: str, dtype: str) -> Call:
     params = parameter(name, kind, dtype)
     algorithm, options = CLASSES.get(name, (name.title(), {}))
     if algorithm in ("AdamW", "Adam", "SGD"):
-        # torch's fused step misreads a strided gradient.
+        # torch's fused step misreads a strided gradient, and its fused SGD leaves most 16-bit weights unchanged.
+        fused = kind != "strided" and (algorithm != "SGD" or dtype == "float32")
         momentum = options if "momentum" in options else {}
-        return getattr(torch.optim, algorithm)(params, lr=LR, fused=kind != "strided", **momentum).step
+        return getattr(torch.optim, algorithm)(params, lr=LR, fused=fused, **momentum).step
     if algorithm in ("Lamb", "Lion"):
         return getattr(pytorch_optimizer, algorithm)(params, lr=LR).step
     if algorithm == "optim.Adafactor":
