@@ -1,4 +1,4 @@
-"""Fast CPU optimizer kernels for NumPy arrays and PyTorch tensors."""
+"""Fast optimizer kernels for NumPy arrays and PyTorch tensors."""
 
 from . import graph, ops
 from ._runtime import __version__, get_num_threads, info, set_num_threads

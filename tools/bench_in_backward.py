@@ -81,6 +81,8 @@ def main() -> None:
                 peak = fresh.submit(peak_megabytes, prepare, MODELS[table]).result()
             rows.append({"Optimizer": name, "Whole step": duration(times[name]), "Peak memory": f"{peak:,.0f} MB"})
         publish(rows, table, "benchmarks/in-backward.md" if options.write else None)
+        if options.write and table == "full":
+            publish(rows, table, "../README.md")
 
 
 if __name__ == "__main__":
