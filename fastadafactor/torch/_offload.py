@@ -111,10 +111,13 @@ class Host:
                 self.sum_of(param, getattr(param, "grad_dtype", None) or param.dtype)
 
     def sum_of(self, param: Tensor, dtype: torch.dtype) -> Tensor:
-        total, weights = self.sums.get(param), local(param)
+        total = earlier = self.sums.get(param)
+        weights = local(param)
         if total is None or (total.shape, total.dtype) != (weights.shape, dtype):
             with host_memory("a gradient"):
                 total = torch.empty_strided(weights.shape, dense_strides(weights, True), dtype=dtype, device="cpu")
+            if earlier is not None and earlier.shape == total.shape:  # the model was cast, perhaps within an update
+                total.copy_(earlier if total.is_complex() else earlier.real)
             self.sums[param] = total
         return total
 
