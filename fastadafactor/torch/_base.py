@@ -69,7 +69,7 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
         self._fixed = fixed | {"state_dtype": SHARED_CHECKS["state_dtype"]("state_dtype", fixed["state_dtype"])}
         self._tally = tally
         self._stepper = Stepper(self, Homes(offload, self._counts_in_int), tally, passes if in_backward else 0)
-        self._backward = InBackward(self._stepper) if in_backward else None
+        self._backward = InBackward(self, self._stepper) if in_backward else None
         # A GradScaler then makes itself known to `step`, where it would fail obscurely for want of gradients.
         self._step_supports_amp_scaling = in_backward
 
@@ -83,6 +83,8 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
         super().__setstate__(state)
         self.param_groups = [self._adopt(*groups) for groups in zip(self.param_groups, replaced, strict=True)]
         self._stepper.forget()
+        if self._backward:
+            self._backward.is_state_replaced = bool(self._backward.stepped)
         for group in self.param_groups if is_a_copy else ():
             self._take(group["params"])
 
@@ -166,7 +168,7 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._backward:
-            self._backward.discard()
+            self._backward.discard(set_to_none)
         super().zero_grad(set_to_none)
 
     # Checkpoints.

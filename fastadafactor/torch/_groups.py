@@ -62,7 +62,9 @@ class Configurations:
 
 def is_inside_zero_redundancy() -> bool:
     """ZeroRedundancyOptimizer builds an optimizer for each rank's own parameters, and leaves no mark on it."""
-    module, frame = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"), currentframe()
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    # Holding this function's own frame would make a cycle, in which a dropped optimizer lives on.
+    frame = currentframe() if module else None
     while module and frame and frame.f_globals is not vars(module):
         frame = frame.f_back
     return bool(module and frame)

@@ -13,13 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ._groups import Roster
 
-Handles = dict[int, tuple[Tensor, RemovableHandle]]  # by id, which is safe while they keep the parameter alive
+Handles = dict[int, RemovableHandle]  # by the parameter's id
 
 
 class Hooks:
     """They hold their optimizer weakly, so one that is dropped stops stepping."""
 
-    def __init__(self, arrive: Callable[[Tensor], None]) -> None:
+    def __init__(self, optimizer: object, arrive: Callable[[Tensor], None]) -> None:
         reference = weakref.WeakMethod(arrive)
 
         def hook(param: Tensor) -> None:
@@ -27,29 +27,42 @@ class Hooks:
                 method(param)
 
         self.hook = torch.compiler.disable(hook)
+        self.params: dict[int, Tensor] = {}  # kept alive, so that their ids are safe
         self.handles: Handles = {}
-        weakref.finalize(self, remove, self.handles)
+        # A traceback may keep this object beyond its optimizer. A parameter may refer to that, so none is given here.
+        weakref.finalize(optimizer, remove, self.handles)
 
     def watch(self, params: Iterable[Tensor]) -> None:
+        """Puts the hook behind any others that a parameter has."""
         for param in params:
-            if id(param) not in self.handles and param.requires_grad and param.is_leaf:
-                self.handles[id(param)] = param, param.register_post_accumulate_grad_hook(self.hook)
-                owners[id(param)] = self
+            if param.requires_grad and param.is_leaf:
+                if earlier := self.handles.get(id(param)):
+                    earlier.remove()
+                self.handles[id(param)] = param.register_post_accumulate_grad_hook(self.hook)
+                # torch.utils.swap_tensors leaves the hooks listed, but uncalled until they are set again.
+                param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+                self.params[id(param)], owners[id(param)] = param, self
+
+    def comes_last(self, param: Tensor) -> bool:
+        return next(reversed((param._post_accumulate_grad_hooks or {}).values()), None) is self.hook
 
 
 owners: weakref.WeakValueDictionary[int, Hooks] = weakref.WeakValueDictionary()
 
 
 def remove(handles: Handles) -> None:
-    for _, handle in handles.values():
+    for key, handle in handles.items():
         handle.remove()
+        if (owner := owners.get(key)) and owner.handles is handles:
+            del owners[key]
 
 
 def release(params: list[Tensor]) -> None:
     """For a new optimizer's parameters, which an older one must stop stepping."""
     for param in params if owners else ():
         if older := owners.pop(id(param), None):
-            older.handles.pop(id(param))[1].remove()
+            older.handles.pop(id(param)).remove()
+            del older.params[id(param)]
 
 
 def check_not_taken(roster: Roster, own: Hooks | None) -> None:

@@ -1,11 +1,14 @@
 """Copies between a device and the host. This is the only code that uses streams."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Copies = list[tuple[Tensor, Tensor]]  # each target and its source
+WITH_STREAMS = ("cuda", "xpu")
 
 
 class Copier:
@@ -76,4 +79,27 @@ class StreamCopier(Copier):
 
 
 def copier_for(device: torch.device) -> Copier:
-    return StreamCopier(device) if device.type in ("cuda", "xpu") else Copier()
+    return StreamCopier(device) if device.type in WITH_STREAMS else Copier()
+
+
+def stream_of(grad: Any, is_sharded: bool) -> Any:
+    """Called from a gradient's hook. Returns the stream on which it may be read, or None if it needs none."""
+    if not grad.is_cpu:
+        return torch.accelerator.current_stream(grad.device) if grad.device.type in WITH_STREAMS else None
+    if is_sharded and grad.device_mesh.device_type in WITH_STREAMS:
+        # Under CPUOffloadPolicy, older FSDP2 calls the hook while the gradient is still being copied to the host.
+        torch.accelerator.current_stream().synchronize()
+    return None
+
+
+@contextmanager
+def working_on(stream: Any) -> Iterator[None]:
+    """For work on gradients after their hooks have returned, since FSDP2 makes them on a stream of its own."""
+    if stream is None or stream == (current := torch.accelerator.current_stream(stream.device)):
+        yield
+        return
+    try:
+        with stream:
+            yield
+    finally:
+        current.wait_stream(stream)

@@ -302,7 +302,33 @@ def fsdp_in_backward():
                 torch.testing.assert_close(run(kind, syncs, True, offload), expected, rtol=1e-5, atol=1e-7)
 
 
+def in_backward_beside_other_gradients():
+    """Only one rank's plain tensor has a gradient."""
+
+    def run(**options):
+        model, extra = small_model(), nn.Parameter(torch.ones(190))
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=line())
+        optimizer = Adafactor([*model.parameters(), extra], lr=0.01, **options)
+        for seed in range(2):
+            x = torch.randn(16, 10, generator=torch.Generator().manual_seed(seed + RANK))
+            loss = model(x).square().mean()
+            (loss + extra.sum() if RANK == 0 else loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [whole(param) for param in model.parameters()], extra
+
+    with mock.patch.object(_backward, "LEAST_BUCKET", 800):
+        assert_equal(run(in_backward=True), run())
+
+
 def wrappers_that_are_refused():
+    for options in ({}, {"offload": True, "max_grad_norm": 1.0}):
+        model = small_model()
+        optimizer = Adafactor(model.parameters(), in_backward=True, **options)
+        fit(model, optimizer, [1])
+        with pytest.raises(RuntimeError, match="DDP"):
+            fit(nn.parallel.DistributedDataParallel(model), optimizer, [2])
     model = nn.parallel.DistributedDataParallel(small_model())
     with pytest.raises(RuntimeError, match=r"DDP.*No weight has moved"):
         fit(model, Adafactor(model.parameters(), in_backward=True), [1])
@@ -372,6 +398,17 @@ def cpu_shards_on_a_gpu_mesh():
         pair.optimizer.step()
         assert_equal(param._local_tensor, pair.sharded[0]._local_tensor)
         assert optimizer.state[param]["exp_avg_sq_row"]._local_tensor.is_cpu
+
+        # Older FSDP2 calls the hooks while the gradient is on its way to the host.
+        optimizer, grad = Adafactor([param], lr=0.1, in_backward=True), param.grad._local_tensor
+        twin, arriving = Adafactor(pair.sharded, lr=0.1), grad.clone()
+        grad.zero_()
+        stream = mock.Mock(synchronize=lambda: grad.copy_(arriving))
+        with mock.patch.object(torch.accelerator, "current_stream", lambda: stream):
+            for hook in param._post_accumulate_grad_hooks.values():
+                hook(param)
+        twin.step()
+        assert_equal(param._local_tensor, pair.sharded[0]._local_tensor)
 
     step_on("cpu:gloo,cuda:gloo")
     with pytest.raises(ValueError, match="cpu:gloo,cuda:nccl"):

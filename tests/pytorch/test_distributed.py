@@ -19,10 +19,11 @@ CHECKS = [
     "cpu_shards_on_a_gpu_mesh",
     "whole_state_loads_into_shards",
 ]
+IN_BACKWARD = ["fsdp_in_backward", "in_backward_beside_other_gradients", "wrappers_that_are_refused"]
 # Saved on three ranks, and resumed on two.
 LAUNCHES = {
     3: [*CHECKS, "save", "formulas", "other_factorings", "offloaded_formulas"],
-    2: [*CHECKS, "resume", "portable_formulas", "fsdp_in_backward", "wrappers_that_are_refused", "fsdp1_resumes"],
+    2: [*CHECKS, "resume", "portable_formulas", *IN_BACKWARD, "fsdp1_resumes"],
     4: [*CHECKS, "portable_formulas"],
 }
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastadafactor.torch import Adafactor, AdamW, _backward
+from fastadafactor.torch import Adafactor, AdamW, _backward, _streams
 
 from ..support import run_python
 from .support import assert_equal, clones, every_class, through_a_file
@@ -276,6 +276,124 @@ def test_parameters_frozen_unfrozen_and_added_later():
     got, is_hooked = run(in_backward=True, accumulation_steps=2)
     assert_equal(got, run()[0])
     assert is_hooked
+
+
+def test_gradients_zeroed_in_place_still_decay_the_weights_that_a_batch_misses():
+    def loop(model, optimizer):
+        for seed in range(8):
+            optimizer.zero_grad(set_to_none=seed == 5)
+            model(seed).backward()
+            optimizer.step()
+
+    assert_same_run(loop, weight_decay=0.5)
+
+
+def test_a_kept_graph_can_be_used_again():
+    def loop(model, optimizer):
+        loss = model(1)
+        loss.backward(retain_graph=True)
+        slopes = torch.autograd.grad(loss, model.table.weight)
+        optimizer.step()
+        return slopes
+
+    assert_same_run(loop)
+    (model, _optimizer), _ = pair()
+    loss = model(1)
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"accumulation_steps=1.*No weight has moved"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_hook_that_is_added_later_still_gets_the_gradient(passes):
+    def clamp(param):
+        param.grad.clamp_(-0.01, 0.01)
+
+    def loop(model, optimizer):
+        model.twice.weight.register_post_accumulate_grad_hook(clamp)
+        fit(model, optimizer, range(4), passes)
+        optimizer.zero_grad()
+        for seed in range(passes):
+            model(seed).backward()
+        assert (model.twice.weight.grad is None) == (model.twice.bias.grad is None)
+        optimizer.step()
+
+    assert_same_run(loop, passes=passes)
+
+
+def test_swapped_tensors_are_stepped_during_backward_again():
+    (model, optimizer), (twin, ordinary) = pair()
+    torch.utils.swap_tensors(model.twice.weight, *clones([model.twice.weight]))
+    assert_equal(fit(model, optimizer, [1]), fit(twin, ordinary, [1]))
+    model(2).backward()
+    assert model.twice.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        (lambda model, optimizer: optimizer.load_state_dict(optimizer.state_dict()), "checkpoint was loaded"),
+        (lambda model, optimizer: optimizer.param_groups[0]["params"].pop(0), "left its group"),
+        (lambda model, optimizer: optimizer.param_groups[0].update(lr=0.5), "'lr'"),
+        (lambda model, optimizer: setattr(model.out.bias, "grad", torch.ones(48)), "was given a gradient"),
+    ],
+)
+def test_a_change_after_backward_is_refused_and_the_next_update_works(change, pattern):
+    (model, optimizer), (twin, ordinary) = pair()
+    fit(twin, ordinary, [1])
+    change(twin, ordinary)
+    model(1).backward()
+    change(model, optimizer)
+    with pytest.raises(RuntimeError, match=f"{pattern}.*already moved"):
+        optimizer.step()
+    assert_equal(fit(model, optimizer, [2]), fit(twin, ordinary, [2]))
+
+
+def test_gradients_are_used_on_the_stream_that_made_them(monkeypatch):
+    """As under FSDP2, whose hooks run on one stream, while backward ends on another."""
+    current, log = [], []
+
+    class Stream:
+        device = None
+
+        def __enter__(self):
+            current.append(self)
+
+        def __exit__(self, *_):
+            current.pop()
+
+        def wait_stream(self, other):
+            log.append((self, "waits for", other))
+
+    main, side = Stream(), Stream()
+    (model, optimizer), _ = pair()
+    monkeypatch.setattr(_backward, "LEAST_BUCKET", 1 << 19)
+    monkeypatch.setattr(_streams, "stream_of", lambda *_: side)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: current[-1])
+    monkeypatch.setattr(optimizer._stepper, "step_some", lambda *_: log.append((current[-1], "steps")))
+    with main:
+        model(1).backward()
+    assert log == [(side, "steps"), (main, "waits for", side)]
+
+
+def test_a_traceback_does_not_keep_a_dropped_optimizer_stepping():
+    model = Model()
+    ordinary, optimizer = AdamW(model.parameters()), AdamW(model.parameters(), in_backward=True)
+    model(1).backward()
+    with pytest.raises(RuntimeError, match="delete this optimizer") as _kept:
+        model(2).backward()
+    del optimizer
+    fit(model, ordinary, [3])
+    assert model.table.weight.grad is not None
+
+
+def test_a_model_that_refers_to_its_optimizer_is_freed():
+    model = Model()
+    model.table.weight.optimizer = AdamW(model.parameters(), in_backward=True)
+    reference = weakref.ref(model.table.weight.optimizer)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_dropped_optimizer_stops_stepping():

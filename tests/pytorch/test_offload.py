@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import fastadafactor as fa
 from fastadafactor.torch import SGD, Adafactor, AdamW, _backward, _offload, _ring
@@ -23,6 +24,7 @@ from .support import (
     settle,
     through_a_file,
 )
+from .training import Model
 
 PIECE = 5000
 SHAPES = [(130, 100), (7,), (24, 30, 3, 3), (), (2, 6000), (0, 3), (40, 40), (50, 50), (60, 60), (9,)]
@@ -149,6 +151,33 @@ def test_gradients_leave_the_device_at_once_and_zero_grad_drops_them(place):
     backward(twins, 2)
     torch.optim.SGD(twins, lr=0.1).step()
     assert_close(params, twins)
+
+
+@pytest.mark.parametrize("event", ["hook", "kept graph", "zeros", "checkpoint", "cast"])
+def test_sums_on_the_host_equal_those_in_grad(monkeypatch, event):
+    late = LateDevice(monkeypatch.setattr)
+
+    def clamp(param):
+        param.grad.clamp_(-1, 1)
+
+    def loop(**options):
+        model = Model()
+        optimizer = AdamW(model.parameters(), lr=0.1, **options)
+        if event == "hook":
+            model.twice.weight.register_post_accumulate_grad_hook(clamp)
+        for seed in (0, 3, 1, 2):
+            model(seed).backward(retain_graph=event == "kept graph")
+            if seed in (3, 2):
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=event != "zeros")
+            elif event == "checkpoint":
+                get_state_dict(model, optimizer)
+            elif event == "cast":
+                model.double()
+            late.catch_up()
+        return list(model.parameters()), optimizer.state_dict()["state"]
+
+    assert_equal(loop(offload=True, in_backward=True, accumulation_steps=2), loop())
 
 
 @pytest.mark.parametrize("ignored", [None, *WAITS], ids=str)
