@@ -69,6 +69,7 @@ def test_a_subnormal_weight_keeps_its_value(isa, kind, dtype, rounding):
 PARTS = {
     "columns": lambda a: list(a.T),
     "reversed columns": lambda a: list(a[::-1].T),
+    "uneven columns": lambda a: [a[:: 2 + j % 7, j] for j in range(200)],
     "tiles": lambda a: [a[i : i + 4, j : j + 5] for i in range(0, 12, 4) for j in range(0, 200, 5)],
     "every hundredth": lambda a: [a.ravel()[i::100] for i in range(100)],
     "wrapped": lambda a: [a.ravel()[3:-197].reshape(11, 200)[:, j : j + 8] for j in range(0, 200, 8)],

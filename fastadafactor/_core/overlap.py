@@ -1,5 +1,6 @@
 """Refuses a step in which something that is written shares memory with anything else."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
@@ -65,7 +66,8 @@ def doubtful_pairs(group: list[Suspect]) -> Iterator[tuple[Suspect, Suspect]]:
     """Views of one array repeat with its strides, and within one such period they lie apart."""
     if len(group) > FEW:
         strides = Counter(abs(stride) for *_, (_, _, _, strides) in group for stride in strides if stride)
-        for period in [0, *(stride for stride, _ in strides.most_common(FEW))]:
+        row = math.gcd(*(max(map(abs, strides)) for *_, (_, _, _, strides) in group))  # where they skip rows unevenly
+        for period in [0, *(stride for stride, _ in strides.most_common(FEW)), row]:
             if len(parts := clusters(group, period)) > 1:
                 for part in parts:
                     yield from doubtful_pairs(part)
