@@ -139,3 +139,24 @@ def test_threads_and_bad_gradients(isa, order):
         return before
 
     assert_same_for_any_thread_count(train)
+
+
+# One for each kernel, and one that is large enough to remember its RMS.
+SPOILED = [(), (100,), (40, 1, 1), (40, 3, 3), (40, 1, 20), (40, 20, 1), (10, 16, 16), (1000, 3), (3, 1000), (300, 301)]
+
+
+@pytest.mark.parametrize(("shape", "factor"), [*((shape, "last") for shape in SPOILED), *FEW[:1]], ids=str)
+@pytest.mark.parametrize("place", [0, -1])
+def test_nan_among_the_statistics_skips_the_parameter(isa, shape, factor, place):
+    keys = ["exp_avg_sq_row", "exp_avg_sq_col"] if len(shape) > 1 else ["exp_avg_sq"]
+    for order, key in itertools.product(orders(len(shape)), keys):
+        param, grad = (in_order(normal(shape, seed=seed), np.array(order, int)) for seed in (0, 1))
+        optimizer = fa.Adafactor([param], factor=factor)
+        for _ in range(2):
+            optimizer.step([grad])
+        optimizer._states[0][key].flat[place] = np.nan
+        before = [param.copy(), *optimizer.state_dict().values()]
+        with pytest.warns(RuntimeWarning, match="the state is not finite"):
+            optimizer.step([grad])
+        for got, expected in zip([param.copy(), *optimizer.state_dict().values()], before, strict=True):
+            assert_same_bits(got, expected)

@@ -24,7 +24,7 @@ cdef inline Squares no_squares(const Plan* plan) noexcept nogil:
 
 
 cdef inline void count_squares(Squares* squares, vec grad, vec factor) noexcept nogil:
-    cdef vec update = grad * (vmin(factor, squares.max_factor) * squares.unit)
+    cdef vec update = grad * (vmin(squares.max_factor, factor) * squares.unit)  # in this order, NaN spreads
     squares.grad = madd(grad, grad, squares.grad)
     squares.update = madd(update, update, squares.update)
 
@@ -58,7 +58,7 @@ cdef inline void factor_elements(
     cdef vec factor = advance(source.averaging, source.own, index, count, g * g, applying)
     if source.singles:
         # The one row is its own mean, so its factor is 1 unless the mean's floor binds.
-        factor = vmin(factor * splat(source.over_mean_floor), splat(1))
+        factor = vmin(splat(1), factor * splat(source.over_mean_floor))
         factor *= advance(source.averaging, source.shared, index, count, g * g, applying)
     if applying:
         factor_out[0] = vrsqrt(factor)

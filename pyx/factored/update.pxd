@@ -9,7 +9,7 @@ from slots cimport BETA1
 from steps.job cimport Job, Operand, Totals
 from steps.names cimport EXP_AVG, GRADIENT
 from steps.squares cimport CHUNK, STREAM_AHEAD, fetch, next_turn
-from vec cimport LANES, element, load, madd, splat, store, sum_lanes, vec, vmin
+from vec cimport LANES, element, first_lanes, load, madd, splat, store, sum_lanes, vec, vmin
 
 cdef struct Rectangle:
     Py_ssize_t start, height, width, stride
@@ -172,9 +172,9 @@ cdef inline double measure_panel(const Plan* plan, Rectangle place, Factors fact
         for chunk from 0 <= chunk < place.width by CHUNK:
             squares = splat(0)
             for j from chunk <= j < min(chunk + CHUNK, place.width) by LANES:
-                factor = next_factor(&walk, j, place.width - j)
+                factor = first_lanes(place.width - j, next_factor(&walk, j, place.width - j), splat(0))
                 update = load(grad.data, grad.dtype, place.start + i * place.stride + j, place.width - j) * scale
-                update *= vmin(factor, splat(plan.max_factor)) * splat(plan.unit)
+                update *= vmin(splat(plan.max_factor), factor) * splat(plan.unit)  # in this order, NaN spreads
                 squares = madd(update, update, squares)
             total += sum_lanes(squares)
     return total / plan.unit / plan.unit
