@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .._algorithms.base import Algorithm
@@ -54,6 +55,12 @@ class Stepper:
 
     def survey(self) -> None:
         """Takes in the parameters and each group's options, as they are now."""
+        # A graph would replay this step's rate, and its copies from host memory that has since been reused.
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a step cannot be captured in a CUDA graph; capture only the forward and backward passes, "
+                "without in_backward=True, and call step() after each replay"
+            )
         optimizer, configured = self.optimizer, self.configurations.algorithm
         groups = optimizer.param_groups
         self.algorithms = [configured(number, optimizer._options(group)) for number, group in enumerate(groups)]

@@ -248,6 +248,18 @@ def test_adamw_takes_or_refuses_torchs_keywords():
             AdamW(parameters(), **{name: True})
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_step_is_not_captured_in_a_cuda_graph(monkeypatch, in_backward):
+    weights = torch.nn.Parameter(torch.ones(3))
+    optimizer = AdamW([weights], in_backward=in_backward)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        weights.sum().backward()
+        optimizer.step()
+    assert weights.tolist() == [1, 1, 1] and not optimizer.state
+
+
 @pytest.mark.skipif(not fa.info()["openmp"], reason="built without OpenMP")
 @pytest.mark.parametrize("imports", ["torch, fastadafactor as fa", "fastadafactor as fa, torch"])
 def test_one_thread_pool_and_data_loader_workers(imports):
