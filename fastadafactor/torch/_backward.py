@@ -55,9 +55,14 @@ class InBackward:
 
     def start_over(self, params: list[Tensor]) -> None:
         """For a new run, after one that was interrupted, or after accelerate has swapped the parameters for shards."""
-        self.restart()
-        _hooks.release([*self.hooks.params.values(), *params])
+        self.let_go()
+        _hooks.release(params)
         self.hooks.watch(params)
+
+    def let_go(self) -> None:
+        """Leaves gradients in `.grad`, until `start_over` or a `step` that finds them there."""
+        self.restart()
+        _hooks.release(list(self.hooks.params.values()))
 
     def refusal(self, reason: str) -> RuntimeError:
         outcome = f"{MOVED}, which only step() can end" if self.stepped else "No weight has moved"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from ..torch import _hooks
 from ..torch._base import Optimizer
@@ -42,6 +42,21 @@ def check_left_to_transformers(trainer: Any, engine: str | None) -> None:
         )
 
 
+def hand_back(optimizer: object) -> None:
+    """Ends a run. The Trainer outlives it, and a later backward through the model must not reach its optimizer."""
+    if isinstance(optimizer, Optimizer):
+        optimizer._clip_by_default(None)
+        if optimizer._backward:
+            optimizer._backward.let_go()
+
+
+def overrides(trainer: Any, method: str) -> list[str]:
+    """Those that are neither transformers' own nor ours."""
+    kinds = [kind for kind in type(trainer).__mro__ if method in vars(kind) and kind is not Trainer]
+    names = [kind.__name__ for kind in kinds if not kind.__module__.startswith("fastadafactor.")]
+    return [f"{name}.{method}" for name in names + ["trainer"] * (method in vars(trainer))]
+
+
 class Clipping:
     """One run of a Trainer whose optimizer is one of ours."""
 
@@ -64,7 +79,7 @@ class Clipping:
             for callback in self.trainer.callback_handler.callbacks
             for event in GRADIENT_EVENTS
             if getattr(getattr(callback, event, None), "__func__", None) is not getattr(TrainerCallback, event)
-        ]
+        ] + overrides(self.trainer, "_get_grad_norm")
         if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
             found.append("the optimizer's step hooks")
         if not type(self.optimizer).step.__module__.startswith("fastadafactor."):
@@ -94,6 +109,8 @@ class Clipping:
 
     def obstacle(self) -> str | None:
         """Why the optimizer's clipping would not be the Trainer's."""
+        if found := overrides(self.trainer, "_clip_grad_norm"):
+            return f"{found[0]} clips in its own way"
         if any("max_grad_norm" in group for group in self.optimizer.param_groups):
             return "the optimizer has a max_grad_norm of its own"
         own, params = set(map(id, parameters(self.optimizer))), list(self.trainer.model.parameters())
@@ -117,6 +134,3 @@ class Clipping:
         self.has_the_norm = self.in_backward or not (obstacle or self.is_watched_on_some_rank or self.watchers())
         self.optimizer._clip_by_default(limit if self.has_the_norm and limit > 0 else None)
         return self.has_the_norm
-
-    def hand_back(self) -> None:
-        self.optimizer._clip_by_default(None)

@@ -45,28 +45,34 @@ class Trainer(transformers.Trainer):
     _left_because = "the optimizer was not built from 'optim'"
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        passed = () if model is None else (model,)  # another library's override may take no model
         if self.optimizer is not None:
-            return super().create_optimizer(model)
+            return super().create_optimizer(*passed)
         given = self.optimizer_cls_and_kwargs
         choice = given or _choice.choose(self, self.model if model is None else model)
         if isinstance(choice, str):
-            self._left_because = choice
-            self._check_optim_args_are_used()
-            logger.warning("fastadafactor leaves the optimizer to transformers, for %s", choice)
-            return super().create_optimizer(model)
+            self._leave_the_optimizer(choice)
+            return super().create_optimizer(*passed)
         kind, options = choice
         if isinstance(kind, type) and issubclass(kind, Optimizer) and options.get("in_backward"):
             options = {"accumulation_steps": self.args.gradient_accumulation_steps} | options
         # transformers then makes the decay groups, as it would for its own class.
         self.optimizer_cls_and_kwargs = kind, options
         try:
-            optimizer = super().create_optimizer(model)
+            optimizer = super().create_optimizer(*passed)
         finally:
             self.optimizer_cls_and_kwargs = given
-        if kind is Lion:
-            optimizer.register_load_state_dict_pre_hook(_choice.from_bitsandbytes)
-        self._chosen = None if given else optimizer
+        if isinstance(self.optimizer, Lion):
+            self.optimizer.register_load_state_dict_pre_hook(_choice.from_bitsandbytes)
+        self._chosen = self.optimizer if not given and isinstance(self.optimizer, kind) else None
+        if not given and self._chosen is None:
+            self._leave_the_optimizer(f"create_optimizer is overridden, and chose {type(self.optimizer).__name__}")
         return optimizer
+
+    def _leave_the_optimizer(self, reason: str) -> None:
+        self._left_because = reason
+        self._check_optim_args_are_used()
+        logger.warning("fastadafactor leaves the optimizer to transformers, for %s", reason)
 
     def _check_optim_args_are_used(self) -> None:
         options = _choice.our_options(self.args)
@@ -77,8 +83,7 @@ class Trainer(transformers.Trainer):
         try:
             return super()._inner_training_loop(*args, **kwargs)
         finally:
-            if self._clipping:
-                self._clipping.hand_back()
+            _clipping.hand_back(_clipping.unwrapped(self.optimizer))
             self._clipping = None
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -202,7 +202,53 @@ def test_a_grad_scaler(tmp_path, their_passes, limit):
     torch.testing.assert_close(logged(ours, "grad_norm")[1:], logged(theirs, "grad_norm")[1:], rtol=2e-5, atol=0)
 
 
+def test_beside_a_create_optimizer_that_takes_no_model(tmp_path):
+    class Older(Theirs):
+        def create_optimizer(self):
+            super().create_optimizer()
+
+    ours = run(type("Fast", (Ours, Older), {}), tmp_path, **IN_BACKWARD)
+    assert type(ours.optimizer.optimizer) is Adafactor
+    assert_same_run(ours, run(Older, tmp_path, **IN_BACKWARD))
+
+
+def test_beside_a_create_optimizer_that_builds_its_own(tmp_path, caplog):
+    class Own(Theirs):
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+            return self.optimizer
+
+    fast = type("Fast", (Ours, Own), {})
+    assert_same_run(run(fast, tmp_path), run(Own, tmp_path))
+    assert "create_optimizer is overridden, and chose SGD" in caplog.text
+    with pytest.raises(ValueError, match="in_backward, which would do nothing: create_optimizer is overridden"):
+        run(fast, tmp_path, **IN_BACKWARD)
+
+
 # Where the optimizer's clipping would differ from the Trainer's.
+
+
+class ClipsValues(Theirs):
+    def _clip_grad_norm(self, model):
+        torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+        return super()._clip_grad_norm(model)
+
+
+class DoublesTheNorm(Theirs):
+    def _get_grad_norm(self, model, grad_norm=None):
+        return 2 * super()._get_grad_norm(model, grad_norm)
+
+
+@pytest.mark.parametrize("other", [ClipsValues, DoublesTheNorm])
+def test_a_subclass_clips_or_measures_in_its_own_way(tmp_path, other):
+    theirs = run(other, tmp_path)
+    for bases in [(Ours, other), (other, Ours)]:
+        assert_same_run(run(type("Fast", bases, {}), tmp_path), theirs)
+
+
+def test_in_backward_does_not_pass_over_a_subclasss_clipping(tmp_path):
+    with pytest.raises(ValueError, match=r"ClipsValues\._clip_grad_norm clips in its own way"):
+        run(type("Fast", (Ours, ClipsValues), {}), tmp_path, optim_args="in_backward=True,offload=True")
 
 
 class AddsToAGradient(transformers.TrainerCallback):
@@ -425,6 +471,18 @@ def test_in_backward_starts_afresh_after_an_interruption(tmp_path):
     ours.remove_callback(Interrupts)
     ours.train()
     assert_same_run(ours, run(Theirs, tmp_path, **settings))
+
+
+def test_in_backward_ends_with_the_run(tmp_path):
+    ours, theirs = (run(kind, tmp_path, **IN_BACKWARD) for kind in (Ours, Theirs))
+    assert_same_run(run(Theirs, tmp_path, ours.model), run(Theirs, tmp_path, theirs.model))
+
+
+def test_in_backward_ends_with_a_refusal(tmp_path):
+    refused = build(Ours, tmp_path, optim_args="in_backward=True")
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        refused.train()
+    assert_same_run(run(Theirs, tmp_path, refused.model), run(Theirs, tmp_path))
 
 
 def test_two_ranks(tmp_path):
