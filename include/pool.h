@@ -6,12 +6,10 @@
 #include <omp.h>
 #define HAS_OPENMP 1
 static inline int pool_size(void) { return omp_get_max_threads(); }
-static inline void resize_pool(int size) { omp_set_num_threads(size); }
 static inline int processor_count(void) { return omp_get_num_procs(); }
 #else
 #define HAS_OPENMP 0
 static inline int pool_size(void) { return 1; }
-static inline void resize_pool(int size) {}
 static inline int processor_count(void) { return 1; }
 #endif
 

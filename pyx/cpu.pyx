@@ -1,6 +1,7 @@
 """CPU features and the thread count. It does not link OpenMP, so importing the package leaves that to `pool`."""
 
 import sys
+from ctypes import CDLL
 from importlib import import_module
 from threading import get_ident
 
@@ -12,7 +13,7 @@ cdef extern from "cpu.h" nogil:
 cpdef enum:
     MAX_THREADS = 1024  # OpenMP aborts the process when it cannot start a thread
 
-cdef object pool = None
+cdef object pool = None, torch_openmp = None
 cdef dict modules = sys.modules
 cdef dict limits = {}  # threadpoolctl's, by the thread that set each
 cdef int quota = MAX_THREADS, chosen_threads = 0, most_threads = MAX_THREADS
@@ -66,16 +67,20 @@ cdef int inherited_count() except -1:
 
 cdef int torch_default(torch) except -1:
     """The count that torch picks by itself, or 0 if one was set. Only a count that was set outgrows a pool of one."""
-    global set_in_torch
-    cdef int size = pool.size()
+    global set_in_torch, torch_openmp
+    if torch_openmp is None:
+        torch_openmp = CDLL(torch._C.__file__)  # not always the kernels' runtime, as after a build with Clang
+    if not hasattr(torch_openmp, "omp_set_num_threads"):
+        return 0
+    cdef int size = torch_openmp.omp_get_max_threads()
     set_in_torch = set_in_torch or torch_pick(torch, 1) > 1
     cdef int default = 0 if set_in_torch else torch_pick(torch, pool.PROCESSORS)
-    pool.resize(size)
+    torch_openmp.omp_set_num_threads(size)
     return default
 
 
 cdef int torch_pick(torch, int pool_size) except -1:
-    pool.resize(pool_size)
+    torch_openmp.omp_set_num_threads(pool_size)
     torch.init_num_threads()
     return torch.get_num_threads()
 

@@ -3,7 +3,6 @@
 cdef extern from "pool.h" nogil:
     bint HAS_OPENMP
     int pool_size()
-    void resize_pool(int size)
     int processor_count()
     void stop_pool()
 
@@ -13,10 +12,6 @@ PROCESSORS = processor_count()
 
 def size():
     return pool_size()
-
-
-def resize(int count):
-    resize_pool(count)
 
 
 def stop():
