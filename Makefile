@@ -14,8 +14,9 @@ KERNEL_TESTS := $(KERNEL_FILES) -k "not torch and not optax and not autograd and
 demo: $(VENV)/built $(VENV)/demo.group
 	$(BIN)/python examples/char_lm.py
 
+# Two processes share the cores, so idle threads must sleep. A file stays in one process, with its slow fixtures.
 test: $(VENV)/built $(VENV)/test.group $(VENV)/peers.group
-	$(PYTEST)
+	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 --dist loadfile
 
 lint: $(VENV)/test.group $(VENV)/lint.group
 	$(BIN)/ruff check .

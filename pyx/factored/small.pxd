@@ -189,8 +189,9 @@ cdef inline Squares line_factors(
     if source.own.state.dtype == F32:
         for i from 0 <= i <= size - LANES by LANES:
             advance_elements(usual, start + i, LANES, &grad_squares[i // LANES], &statistics[i // LANES], applying)
-    for i from i <= i < size by LANES:
+    while i < size:
         advance_elements(source, start + i, size - i, &grad_squares[i // LANES], &statistics[i // LANES], applying)
+        i += LANES
     for i from 0 <= i < count by LANES:
         across = sum_each_line(grad_squares, i, count - i, length)
         mean_row = across = advance(source.averaging, source.shared, first + i, count - i, across, applying)
