@@ -106,8 +106,9 @@ def test_cgroup_quotas(tmp_path, membership, files, limit):
 
 
 @needs_openmp
-def test_openmp_loads_on_first_use_with_short_spins():
+def test_openmp_loads_on_first_use_with_short_spins(monkeypatch):
     pytest.importorskip("threadpoolctl")
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     code = """
         import os, sys, threadpoolctl, fastadafactor as fa
         print([pool["prefix"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "openmp"])
