@@ -66,7 +66,7 @@ BUILD_IN_PLACE := $(BIN)/python setup.py --quiet build_ext --inplace
 build/%: FORCE $(VENV)/test.group $(VENV)/build.group
 	rm -rf $@ && mkdir -p $@
 	tar -c --exclude '*.so' --exclude __pycache__ \
-		setup.py pyproject.toml README.md LICENSE NOTICE docs examples fastadafactor include pyx tests tools | tar -xC $@
+		setup.py pyproject.toml README.md CHANGELOG.md LICENSE NOTICE docs examples fastadafactor include pyx tests tools | tar -xC $@
 FORCE:
 
 $(VENV)/created:
