@@ -2,13 +2,12 @@
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport uint64_t
 from steps.blocks cimport CACHE_LINE, aligned
 from steps.board cimport Event, Log
 from steps.course cimport algorithm_scratch
 from steps.job cimport GATHER, Job, Kernel
 from steps.schedule cimport Schedule, set_desks, share_out, work
-from tasks cimport float_mode, flushing, start_workers, swap_float_mode
+from tasks cimport start_workers
 
 cnp.import_array()
 
@@ -41,13 +40,10 @@ cdef object carry_out(Schedule* schedule, Job* jobs, Py_ssize_t count, int phase
     share_out(schedule, jobs, count, <Job**><char*>lists, phases, threads)
     schedule.log = log
     cdef cnp.ndarray scratch = new_scratch(set_desks(schedule, NULL))
-    cdef uint64_t callers_mode
     set_desks(schedule, aligned(<float*>cnp.PyArray_DATA(scratch)))
     with nogil:
         # A moment whose gradient stays 0 would stick among the subnormals, where arithmetic is several times slower.
-        callers_mode = swap_float_mode(flushing(float_mode()))
-        start_workers(work, schedule, 1 if log else schedule.threads)
-        swap_float_mode(callers_mode)
+        start_workers(work, schedule, 1 if log else schedule.threads, flushes=True)
     return kept
 
 

@@ -40,20 +40,26 @@ cdef inline int threads_worth_using(int threads, Py_ssize_t elements, Py_ssize_t
     return threads if elements >= 2 * least_each and not faster_alone(elements) else 1
 
 
-cdef inline void start_workers(Worker work, void* tasks, int workers) noexcept nogil:
-    """Each works in the caller's floating-point mode, and then gets its own back, since torch shares these threads."""
-    cdef uint64_t callers_mode, own_mode
+cdef inline void work_in_mode(uint64_t mode, Worker work, void* tasks, int worker) noexcept nogil:
+    cdef uint64_t own_mode = swap_float_mode(mode)
+    apart(work, tasks, worker)
+    swap_float_mode(own_mode)
+
+
+cdef inline void start_workers(Worker work, void* tasks, int workers, bint flushes) noexcept nogil:
+    """Each works in the caller's floating-point mode, and then gets its own back, since torch shares these threads.
+
+    The caller's must not change before the team has formed: a new thread inherits it for good.
+    """
+    cdef uint64_t mode = flushing(float_mode()) if flushes else float_mode()
     cdef int worker
     if workers == 1:
-        apart(work, tasks, 0)
+        work_in_mode(mode, work, tasks, 0)
         return
-    callers_mode = float_mode()
     team_starts()
     for worker in prange(workers, num_threads=workers, schedule="static"):
         member_starts()
-        own_mode = swap_float_mode(callers_mode)
-        apart(work, tasks, worker)
-        swap_float_mode(own_mode)
+        work_in_mode(mode, work, tasks, worker)
 
 
 cdef inline void run_share(void* tasks, int worker) noexcept nogil:
@@ -67,4 +73,4 @@ cdef inline void run_share(void* tasks, int worker) noexcept nogil:
 cdef inline void run_tasks(Task task, const void* job, Py_ssize_t count, int threads) noexcept nogil:
     """Each thread gets the same tasks in every pass."""
     cdef Shares shares = Shares(task, job, count, threads if count > 1 else 1)
-    start_workers(run_share, &shares, shares.workers)
+    start_workers(run_share, &shares, shares.workers, False)

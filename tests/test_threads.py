@@ -104,6 +104,21 @@ def test_workers_take_the_callers_floating_point_mode_and_give_it_back():
     assert (torch.from_numpy(grad) * 1e-21).numpy().all()
 
 
+@pytest.mark.parametrize("earlier", ["", "fa.set_num_threads(2); step()"], ids=["new pool", "pool that grows"])
+def test_threads_that_a_step_starts_do_not_go_on_flushing_subnormals(earlier):
+    pytest.importorskip("torch")
+    code = f"""
+        import numpy as np, torch, fastadafactor as fa
+        weights, grad = np.ones((2, 1 << 22), np.float32)
+        step = lambda: fa.SGD([weights]).step([grad])
+        {earlier}
+        fa.set_num_threads(4); step()
+        torch.set_num_threads(4)
+        print(np.count_nonzero((torch.from_numpy(grad) * 1e-40).numpy()))
+    """
+    assert run_python(code).stdout == f"{1 << 22}\n"
+
+
 @on_linux
 @pytest.mark.parametrize("can_pause", [True, False])
 def test_a_fork_beside_a_renamed_libgomp(tmp_path, can_pause):
