@@ -6,7 +6,7 @@
 
 enum { TILE = 4096 }; /* floats. Each buffer has LANES vectors more, and the next one follows it. */
 
-static _Thread_local vec thread_tiles[5][TILE / LANES + LANES] __attribute__((aligned(64), unused));
+static _Thread_local vec thread_tiles[7][TILE / LANES + LANES] __attribute__((aligned(64), unused));
 
 INLINE vec *thread_tile(int number) {
     vec *tile = thread_tiles[number];

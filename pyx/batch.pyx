@@ -20,7 +20,7 @@ from steps.operands cimport (
     DL_CPU, DL_CUDA, DL_PINNED, DLExchange, DLTensor, View, bind, describe_array, describe_tensor, indices_in,
     lies_within, take_shape,
 )
-from steps.orders cimport order_by_memory, order_factored
+from steps.orders cimport order_by_memory, order_factored, put_last
 from steps.overlap cimport meeting_extents
 from steps.sample cimport SAMPLE_SIZE, sampled_index
 from steps.table cimport EXTENTS, SHARED_SUMS, list_addresses, list_extents, list_strides
@@ -335,8 +335,11 @@ cdef class Batch:
     cdef bint bind_state(self, Job* job, Slot slot, state, const View* weights, const int* order) except -1:
         cdef View view
         cdef int operand, lost_axis
+        cdef int by_slice[<int>MAX_AXES]
         cdef float steps
         job.step = 1
+        if job.abreast:  # the statistics still lie slice by slice
+            put_last(order, weights.rank, slot.axes[0], slot.axes[1], by_slice)
         for operand in range(EXP_AVG, OPERANDS):
             key = slot.keys[operand]
             if key is None:
@@ -354,7 +357,7 @@ cdef class Batch:
             lost_axis = slot.axes[1] if operand == EXP_AVG_SQ_ROW else slot.axes[0] if operand == EXP_AVG_SQ_COL else -1
             if view.rank != 0 if operand >= RMS else not take_shape(&view, weights, lost_axis):
                 return False
-            bind(&job.operands[operand], &view, order, self.owners)
+            bind(&job.operands[operand], &view, <const int*>by_slice if job.abreast and lost_axis >= 0 else order, self.owners)
             if operand == STEP and not self.watches:
                 memcpy(&steps, view.data, sizeof(float))
                 if not 0 <= steps < 9007199254740991:

@@ -19,6 +19,12 @@ INTERLEAVED = [
     *[(40, 1025, 3), (700, 40, 3), (3, 40, 2, 50, 3), (33, 32, 32, 16), (33, 32, 27, 19), (40, 16, 16, 41, 2)],
 ]
 TRANSPOSED = [(31, 33), (32, 32), (515, 259), (3, 5001), (5001, 3), (20, 9000), (9000, 20), (5, 33, 40), (1031, 50)]
+# Small slices, on both sides of: the least row of them, a vector, a panel, a block, and the greatest area.
+ABREAST = [
+    *[(3, inner, 3, 3) for inner in (15, 16, 17, 160, 161, 500)],
+    *[(70, 45, 3, 3), (2, 33, 1, 7), (2, 33, 7, 1), (3, 40, 2, 6), (2, 20, 16, 16), (2, 20, 1, 257), (4, 18, 2, 3, 3)],
+    (2000, 5, 5),
+]
 LINES = [shape for n in (11, 12, 16, 17, 64, 257, 2048, 2049) for shape in [(35, 1, n), (35, n, 1)]] + [(3000, 1, 31)]
 
 
@@ -67,6 +73,7 @@ def assert_follows_formula(param, grads, order, factor, **options):
 
 
 CASES = [(shape, "largest") for shape in INTERLEAVED] + [(shape, "last") for shape in TRANSPOSED + LINES]
+CASES += [(shape, "last") for shape in ABREAST]
 
 
 @pytest.mark.parametrize(("shape", "factor"), CASES, ids=str)
@@ -77,6 +84,7 @@ def test_every_order_of_axes_follows_the_formula(isa, shape, factor):
 
 
 FEW = [((70, 37, 3, 3), "largest"), ((259, 130), "last"), ((50, 1, 33), "last"), ((50, 33, 1), "last")]
+FEW += [((50, 170, 3, 3), "last")]
 
 
 @pytest.mark.parametrize(("shape", "factor"), FEW, ids=str)
@@ -110,10 +118,10 @@ def test_equal_terms_do_not_drift(shape):
         assert_follows_formula(np.full(shape, 0.7, "f"), [np.full(shape, 0.3, "f")], order, "largest")
 
 
-@pytest.mark.parametrize("order", orders(4), ids=str)
-def test_a_convolution_is_stepped_where_it_lies(order):
+@pytest.mark.parametrize(("order", "factor"), [*((order, "largest") for order in orders(4)), ((0, 2, 3, 1), "last")])
+def test_a_convolution_is_stepped_where_it_lies(order, factor):
     param, grad = (in_order(normal((256, 256, 3, 3), seed=seed), order) for seed in (0, 1))
-    optimizer = fa.Adafactor([param], factor="largest")
+    optimizer = fa.Adafactor([param], factor=factor)
     tracemalloc.start()
     optimizer.step([grad])
     peak = tracemalloc.get_traced_memory()[1]

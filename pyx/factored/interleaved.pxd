@@ -3,7 +3,8 @@
 # The axes lie as (slices, rows, between, columns, inner). A row of that matrix is `between` lines, each of which has
 # `inner` own statistics that take turns. Each position in the row has a shared statistic, as in any matrix.
 from dtype cimport F32
-from factored.plan cimport Plan, thread_tile
+from factored.plan cimport Plan
+from factored.tiles cimport thread_tile
 from factored.update cimport Factors
 from libc.math cimport sqrtf
 from steps.job cimport Job

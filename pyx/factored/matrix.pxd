@@ -7,9 +7,8 @@ from apart cimport apart
 from dtype cimport F32, item_size
 from factored.interleaved cimport factors_in_turns, fold_lines, spread_row_scales, sum_lines
 from factored.lines cimport Lines, lines_to_rows, rows_to_lines
-from factored.plan cimport (
-    NARROW, PANEL_LINES, ROWS, WIDE, Averaging, Axis, BlockNotes, Plan, advance, statistic, thread_tile,
-)
+from factored.plan cimport NARROW, PANEL_LINES, ROWS, WIDE, Averaging, Axis, BlockNotes, Plan, advance, statistic
+from factored.tiles cimport thread_tile
 from factored.update cimport (
     Factors, Rectangle, add_weight_squares, clear_sums, multiply_factors, outer_product, update_flat, update_panel,
 )
@@ -53,7 +52,7 @@ cdef inline Panel gradient_panel(
     cdef Py_ssize_t next_panel = (place.height * place.width if plan.layout == ROWS else count) * item_size(grad.dtype)
     if plan.layout != NARROW or job.columns == 1:  # one column already lies like a row
         return Panel(data, grad.dtype, place.height, place.width, place.stride, job.grad_scale, next_panel)
-    lines_to_rows(Lines(data, grad.dtype, count, job.columns, tile, plan.panel_lines))
+    lines_to_rows(Lines(data, grad.dtype, count, job.columns, tile, plan.panel_lines, 0))
     return Panel(<char*>tile, F32, job.columns, count, plan.panel_lines, job.grad_scale, 0)
 
 
@@ -257,7 +256,7 @@ cdef inline void update_short_rows(
         for j in range(columns):
             for i in range(vectors):
                 tile[j * vectors + i] = row_factors[i] * splat(column_factors[j])
-        rows_to_lines(Lines(<char*>&flat[0], F32, vectors * LANES, columns, <float*>tile, vectors * LANES))
+        rows_to_lines(Lines(<char*>&flat[0], F32, vectors * LANES, columns, <float*>tile, vectors * LANES, 0))
     update_flat(plan, place, <float*>flat, block)
 
 

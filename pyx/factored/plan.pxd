@@ -2,11 +2,11 @@
 #
 # A matrix is cut along one axis, its `own`: a block holds whole lines of that axis, and so knows their statistics as
 # soon as it has read them. To the statistics of the other, `shared` axis it only contributes.
-from factored.lines cimport MAX_LINE
+from factored.tiles cimport TILE
 from factored.weights cimport Weights, store_state
 from formulas cimport moving_average
 from steps.blocks cimport BLOCK, clamp, reserve, round_up
-from steps.job cimport Job, Operand, Totals
+from steps.job cimport MAX_LINE, Job, Operand, Totals
 from steps.names cimport EXP_AVG_SQ, EXP_AVG_SQ_COL, EXP_AVG_SQ_ROW
 from tasks cimport ceil_div
 from vec cimport LANES, load, madd, splat, vec, vmax
@@ -26,10 +26,6 @@ cdef enum:
     NARROW_COLUMNS = 2 * LANES  # fewer than this
     SCRATCH_BUDGET = 1 << 20  # floats, for the own sums and for each of the two partial sums
 
-
-cdef extern from "tiles.h" nogil:
-    enum: TILE
-    vec* thread_tile(int number)
 
 cdef extern from *:
     const float FLOOR "1e-30f"  # MindSpore's floor on the statistics
@@ -89,6 +85,8 @@ cdef inline int choose_layout(const Job* job) noexcept nogil:
         return VECTOR
     if job.between * job.inner > 1:
         return ROWS
+    if job.abreast:
+        return TINY
     if rows == 0 or columns == 0:  # an empty shard still keeps the other axis's statistics
         return ROWS if rows == 0 else WIDE
     if job.slices >= 4 and not job.slice_sums and not job.transposed:

@@ -2,13 +2,14 @@
 # them afresh, and scratch does not grow with the state.
 from apart cimport apart
 from dtype cimport F32
-from factored.lines cimport MAX_LINE, Lines, lines_to_rows, rows_to_lines
-from factored.plan cimport LINES, SINGLES, SMALL, VECTOR, Averaging, Axis, Plan, advance, statistic, thread_tile
+from factored.lines cimport Lines, lines_to_rows, rows_to_lines
+from factored.plan cimport LINES, SINGLES, SMALL, VECTOR, Averaging, Axis, Plan, advance, statistic
+from factored.tiles cimport thread_tile
 from factored.update cimport Rectangle, add_weight_squares, clear_sums, multiply_factors, update_flat
 from libc.math cimport sqrtf
 from rounding cimport saturated
 from steps.blocks cimport round_up
-from steps.job cimport Operand, Totals
+from steps.job cimport Job, Operand, Totals
 from steps.names cimport GRADIENT
 from steps.squares cimport STREAM_AHEAD, fetch
 from tasks cimport ceil_div
@@ -217,11 +218,13 @@ cdef struct Slices:
 
 
 cdef inline void factor_slices(
-    const Plan* plan, Slices slices, Py_ssize_t rows, Py_ssize_t columns, Squares* squares, bint applying
+    const Plan* plan, Slices slices, Py_ssize_t rows, Py_ssize_t columns, Squares* squares, bint applying,
+    bint fixed=True,
 ) noexcept nogil:
     """When applying, replaces the gradient by its factors and the state by its new values."""
-    cdef vec row_statistics[MAX_LINE]
-    cdef vec column_factors[MAX_LINE]
+    cdef vec registers[2][7]  # for the longest of the fixed sides
+    cdef vec* row_statistics = &registers[0][0] if fixed else thread_tile(5)
+    cdef vec* column_factors = &registers[1][0] if fixed else thread_tile(6)
     cdef vec scale = splat(plan.job.grad_scale), mean_row = splat(0), sums, g, factor
     cdef Py_ssize_t stride = slices.stride, i, j
     # Copies, which no store can alias.
@@ -257,12 +260,19 @@ cdef inline Lines slice_lines(
     const Plan* plan, const Operand* operand, Py_ssize_t first, Py_ssize_t count, Py_ssize_t width, vec* rows
 ) noexcept nogil:
     cdef char* flat = element(operand.data, operand.dtype, first * width)
-    return Lines(flat, operand.dtype, count, width, <float*>rows, plan.panel_lines)
+    return Lines(flat, operand.dtype, count, width, <float*>rows, plan.panel_lines, 0)
 
 
 cdef inline void fetch_next_panel(Lines lines, Py_ssize_t group) noexcept nogil:
     cdef Py_ssize_t start = (lines.count + group * LANES) * lines.width
     fetch(element(lines.flat, lines.dtype, start), lines.dtype, LANES * lines.width)
+
+
+cdef inline Rectangle panel_at(const Job* job, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t area = job.rows * job.columns
+    if job.abreast:
+        return Rectangle(first * area - first % job.abreast * (area - 1), area, count, job.abreast)
+    return Rectangle(first * area, 1, count * area, 0)
 
 
 cdef inline Squares tiny_factors(
@@ -277,11 +287,15 @@ cdef inline Squares tiny_factors(
     cdef Lines column_lines = slice_lines(plan, &plan.shared.state, first, count, columns, column_state)
     cdef Squares squares = no_squares(plan)
     cdef Slices slices
+    cdef Lines upcoming = grad
+    if plan.job.abreast:
+        upcoming.count = grad.abreast = plan.job.abreast
+        grad.flat = element(plan.job.operands[<int>GRADIENT].data, grad.dtype, panel_at(plan.job, first, count).start)
     lines_to_rows(grad)
     lines_to_rows(row_lines)
     lines_to_rows(column_lines)
     for group in range(ceil_div(count, LANES)):
-        fetch_next_panel(grad, group)
+        fetch_next_panel(upcoming, group)
         fetch_next_panel(row_lines, group)
         fetch_next_panel(column_lines, group)
         slices = Slices(&elements[group], &state[group], &column_state[group], stride)
@@ -295,9 +309,9 @@ cdef inline Squares tiny_factors(
         elif rows == columns == 7:
             factor_slices(plan, slices, 7, 7, &squares, applying)
         else:
-            factor_slices(plan, slices, rows, columns, &squares, applying)
+            factor_slices(plan, slices, rows, columns, &squares, applying, False)
     if applying:
-        grad.flat, grad.dtype = <char*>&factors[0], F32
+        grad.flat, grad.dtype, grad.abreast = <char*>&factors[0], F32, count if grad.abreast else 0
         rows_to_lines(grad)
         rows_to_lines(row_lines)
         rows_to_lines(column_lines)
@@ -305,17 +319,17 @@ cdef inline Squares tiny_factors(
 
 
 cdef inline void small_block(const Plan* plan, Py_ssize_t block, bint applying) noexcept nogil:
-    cdef Py_ssize_t area = plan.job.rows * plan.job.columns, begin = block * plan.block_lines, first, count
-    cdef Py_ssize_t end = min(begin + plan.block_lines, plan.lines)
+    cdef Py_ssize_t first = block * plan.block_lines, abreast = plan.job.abreast, count
+    cdef Py_ssize_t end = min(first + plan.block_lines, plan.lines)
     cdef vec* factors = thread_tile(0)
     cdef Totals totals = Totals(0, 0, 0)
     cdef Squares squares
     cdef Rectangle place
     if applying:
         clear_sums(plan, block)
-    for first from begin <= first < end by plan.panel_lines:
-        count = min(plan.panel_lines, end - first)
-        place = Rectangle(first * area, 1, count * area, 0)
+    while first < end:
+        count = min(plan.panel_lines, end - first, abreast - first % abreast if abreast else end)
+        place = panel_at(plan.job, first, count)
         if plan.layout == VECTOR:
             squares = element_factors(plan, first, count, factors, applying, False)
         elif plan.layout == SINGLES:
@@ -326,6 +340,7 @@ cdef inline void small_block(const Plan* plan, Py_ssize_t block, bint applying) 
             squares = slice_factors(plan, first, count, factors, applying)
         else:
             squares = tiny_factors(plan, first, count, factors, applying)
+        first += count
         if applying:
             update_flat(plan, place, <float*>factors, block)
             continue

@@ -208,8 +208,9 @@ cdef inline void update_panel(
 
 
 cdef inline void update_flat(const Plan* plan, Rectangle place, const float* factors, Py_ssize_t block) noexcept nogil:
+    """With a factor for each element."""
     cdef float one = 1
-    cdef Factors product = outer_product(&one, factors)
+    cdef Factors product = Factors(&one, factors, 1, 0, place.height, True)
     apart(update_panel, plan, place, &product, block)
 
 

@@ -10,6 +10,9 @@ cdef enum:
     COMBINE = 4
     APPLY = 8
 
+cdef enum:
+    MAX_LINE = 256  # elements of a slice that takes one lane
+
 
 cdef struct Settings:
     int rule
@@ -49,6 +52,7 @@ cdef struct Job:
     bint factored
     bint transposed  # `rows` counts the algorithm's columns, and `columns` its rows
     Py_ssize_t size, slices, rows, between, columns, inner  # the last five are the operands' shape
+    Py_ssize_t abreast  # unless 0, small slices lie in groups of so many, with the slice as the innermost axis
     double step, grad_scale
     Totals totals
     int outcome

@@ -1,7 +1,7 @@
 # The order in which a job's operands take their axes. An operand that is not dense in that order is copied to scratch.
 from dtype cimport item_size
 from libc.stdlib cimport llabs
-from steps.job cimport Job
+from steps.job cimport MAX_LINE, Job
 from steps.operands cimport View, is_dense
 
 cdef enum:
@@ -44,20 +44,33 @@ cdef inline bint factor_in(Job* job, const View* weights, const int* order, int 
     )
 
 
+cdef inline bint lies_abreast(Job* job) noexcept:
+    """Takes small slices whose elements lie a row of slices apart, as a channels_last convolution's do."""
+    if job.between == 1 and job.inner >= LEAST_SIDE and 1 < job.rows * job.columns <= MAX_LINE and not job.transposed:
+        job.slices, job.abreast, job.inner = job.slices * job.inner, job.inner, 1
+    return job.abreast != 0
+
+
+cdef inline void put_last(const int* order, int rank, int row_axis, int column_axis, int* result) noexcept:
+    cdef int place, axis, count = 0
+    for place in range(rank):
+        axis = order[place] if order else place
+        if axis != row_axis and axis != column_axis:
+            result[count] = axis
+            count += 1
+    result[count], result[count + 1] = row_axis, column_axis
+
+
 cdef inline bint order_factored(
     Job* job, const View* weights, int row_axis, int column_axis, int* order, bint must_come_last
 ) noexcept:
     """Returns whether it has set `order`. Only the first choice makes the result's rounding depend on the strides."""
-    cdef int axis, place = 0
     cdef bint is_large = weights.shape[row_axis] * weights.shape[column_axis] >= LEAST_AREA
-    if job.given_weights.axes and is_large and not must_come_last and order_by_memory(weights, order):
-        if is_dense(weights, order, item_size(weights.dtype)) and factor_in(job, weights, order, row_axis, column_axis):
-            return True
+    if job.given_weights.axes and not must_come_last and order_by_memory(weights, order):
+        if is_dense(weights, order, item_size(weights.dtype)):
+            if (factor_in(job, weights, order, row_axis, column_axis) and is_large) or lies_abreast(job):
+                return True
     if (row_axis == weights.rank - 2 or not must_come_last) and factor_in(job, weights, NULL, row_axis, column_axis):
         return False
-    for axis in range(weights.rank):
-        if axis != row_axis and axis != column_axis:
-            order[place] = axis
-            place += 1
-    order[place], order[place + 1] = row_axis, column_axis
+    put_last(NULL, weights.rank, row_axis, column_axis, order)
     return factor_in(job, weights, order, row_axis, column_axis)
