@@ -1,10 +1,11 @@
-"""What `fa.fuse` does on every call to see that a plan applies. None of it runs a user's code. Built once."""
+"""What `fa.fuse` does on every call to pick a plan. None of the checks runs a user's code. Built once."""
 cimport numpy as cnp
 from cpython.object cimport PyObject, PyObject_GenericGetAttr, PyTypeObject
 from extents cimport Extent, strided_extent
+from libc.math cimport fabs
+from libc.stdlib cimport llabs
 
 from collections import namedtuple
-from math import isclose
 from mmap import mmap
 from threading import Lock
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -13,6 +14,7 @@ cnp.import_array()
 
 cdef extern from "Python.h":
     PyObject* _PyType_Lookup(PyTypeObject* kind, object name)
+    object PyObject_Vectorcall(object function, PyObject** operands, size_t count, PyObject* keywords)
 
 cdef enum:
     MOST_PLANS = 128
@@ -86,20 +88,20 @@ cpdef bint is_c_order(cnp.ndarray array):
     cdef int axis
     for axis in reversed(range(array.ndim)):
         if array.shape[axis] > 1:
-            if abs(array.strides[axis]) < extent:
+            if llabs(array.strides[axis]) < extent:
                 return False
-            extent += (array.shape[axis] - 1) * abs(array.strides[axis])
+            extent += (array.shape[axis] - 1) * llabs(array.strides[axis])
     return True
 
 
-cdef bint has_type(object value, object wanted):
+cdef bint has_type(object value, tuple wanted):
     if type(value) is not cnp.ndarray:
         return False
     cdef cnp.ndarray array = value
-    cdef tuple shape = wanted[0]
-    cdef cnp.dtype dtype = wanted[1]
+    cdef tuple shape = <tuple>wanted[0]
+    cdef cnp.dtype dtype = <cnp.dtype>wanted[1]
     cdef int axis
-    if array.ndim != len(shape) or cnp.PyArray_TYPE(array) != dtype.type_num or is_c_order(array) != wanted[2]:
+    if array.ndim != len(shape) or cnp.PyArray_TYPE(array) != dtype.type_num or is_c_order(array) != <bint>wanted[2]:
         return False
     for axis in range(array.ndim):
         if array.shape[axis] != <Py_ssize_t>shape[axis]:
@@ -120,11 +122,13 @@ cdef object shapes_hash(tuple args, dict kwargs):
 
 
 cdef object call(object function, tuple slots, list values):
-    if len(slots) == 1:
-        return function(values[<Py_ssize_t>slots[0]])
-    if len(slots) == 2:
-        return function(values[<Py_ssize_t>slots[0]], values[<Py_ssize_t>slots[1]])
-    return function(*[values[<Py_ssize_t>slot] for slot in slots])
+    cdef PyObject* operands[3]
+    cdef Py_ssize_t count = len(slots), i
+    if count > 3:
+        return function(*[values[<Py_ssize_t>slot] for slot in slots])
+    for i in range(count):
+        operands[i] = <PyObject*>values[<Py_ssize_t>slots[i]]
+    return PyObject_Vectorcall(function, operands, count, NULL)
 
 
 cpdef list run(list steps, list slots, tuple args, dict kwargs):
@@ -145,7 +149,7 @@ cpdef list run(list steps, list slots, tuple args, dict kwargs):
         if expected is True:
             if result is not True:
                 return None
-        elif not (type(result) is expected or (isinstance(expected, tuple) and has_type(result, expected))):
+        elif not (type(result) is expected or (isinstance(expected, tuple) and has_type(result, <tuple>expected))):
             return None
         values[<Py_ssize_t>target] = result
     return values
@@ -175,21 +179,12 @@ cdef class Plans:
     cdef tuple variants(self, tuple args, dict kwargs):
         return self.by_shapes.get(shapes_hash(args, kwargs), ())
 
-    def find(self, tuple args, dict kwargs):
-        """The call's plan and the values of its slots, or None twice."""
-        for plan in self.variants(args, kwargs):
-            values = run(plan.reads, plan.slots, args, kwargs)
-            if values is not None:
-                self.hits += 1
-                return plan, values
-        return None, None
-
     def is_crowded(self, tuple args, dict kwargs):
         """Whether the call has no plan, and its shapes have no room for another."""
         variants = self.variants(args, kwargs)
         return len(variants) >= MOST_VARIANTS and not any(plan.match(args, kwargs) for plan in variants)
 
-    def admits(self, tuple args, dict kwargs):
+    cdef bint admits(self, tuple args, dict kwargs):
         """Whether to trace a call that has no plan. With more shapes than fit, every call would be such a one."""
         if len(self.variants(args, kwargs)) >= MOST_VARIANTS:
             return False
@@ -198,7 +193,7 @@ cdef class Plans:
         self.turned_away += 1
         return self.turned_away % TURNOVER == 0
 
-    def add(self, plan, tuple args, dict kwargs):
+    cdef add(self, plan, tuple args, dict kwargs):
         with self.lock:
             self.widens |= plan.widens
             self.by_shapes[shapes_hash(args, kwargs)] = self.variants(args, kwargs) + (plan,)
@@ -208,20 +203,50 @@ cdef class Plans:
                 self.count -= len(dropped)
 
 
-def check_scalars(dict values, list scalars, tuple constants, tuple equal):
-    """Turns a formula's scalars into floats, in place. Says why they do not suit its kernel, or returns ""."""
+cdef class Dispatcher:
+    """The call of a fused function. In Python, it would add a tenth to a small formula. A subclass has `_trace`."""
+
+    cdef public object _function
+    cdef public Plans _plans
+
+    def __call__(self, *args, **kwargs):
+        cdef Plans plans = <Plans?>self._plans
+        cdef list values = None
+        for plan in plans.variants(args, kwargs):
+            values = run(plan.reads, plan.slots, args, kwargs)
+            if values is not None:
+                plans.hits += 1
+                break
+        if values is None and plans.admits(args, kwargs):
+            plan = self._trace(args, kwargs)
+            plans.add(plan, args, kwargs)
+            values = plan.match(args, kwargs)
+        if values is not None and plan.is_fused:
+            try:
+                outputs = plan.compute(values)
+            except Exception:  # nothing has changed yet, so the function itself can raise the error at its own line
+                pass
+            else:
+                return plan.finish(values, *outputs) if plan.updated else outputs[0]
+        return self._function(*args, **kwargs)
+
+
+def symbol_values(tuple operands, list nodes, list scalars, match):
+    """A formula's operands by its symbols, with the scalars as floats; or else why they do not suit its kernel."""
+    cdef dict values = {nodes[i]: operands[i] for i in range(len(nodes))}
     cdef double number
     for index in scalars:
         values[index] = number = float(values[index])
         if not abs(number) <= LARGEST_SCALAR:
             return f"it has the scalar {values[index]}"
-    for index, constant in constants:
-        if not isclose(values[index], constant.value, rel_tol=constant.tolerance):
+    for index, constant in match.constants:
+        number = constant.value
+        if fabs(<double>values[index] - number) > <double>constant.tolerance * fabs(number):
             return f"it has {values[index]:g} in place of {constant.value:g}"
-    for first, second in equal:
+    for first, second in match.equal:
         if values[first] != values[second]:
             return f"it has both {values[first]:g} and {values[second]:g} in place of one scalar"
-    return ""
+    return {name: values[index] for name, index in (<dict>match.symbols).items()}
 
 
 cdef bint is_mapped(object owner):

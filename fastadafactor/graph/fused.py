@@ -8,7 +8,7 @@ from functools import partial, reduce, update_wrapper
 from types import MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from .._native.replay import MOST_VARIANTS, Plans
+from .._native.replay import MOST_VARIANTS, Dispatcher, Plans
 from .ir import Declined, Graph, without_dead_nodes
 from .plan import Plan
 from .tracer import Tracer
@@ -23,8 +23,10 @@ class CacheInfo(NamedTuple):
     plans: int
 
 
-class Fused(Generic[Arguments, Result]):
+class Fused(Dispatcher, Generic[Arguments, Result]):
     """A function whose formulas run on the fused kernels. Make one with `fuse`."""
+
+    __call__: Callable[Arguments, Result]
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:
         if not callable(function):
@@ -34,19 +36,8 @@ class Fused(Generic[Arguments, Result]):
         self._binds = hasattr(function, "__get__") and type(function) not in (staticmethod, MethodType, partial)
         self._plans = Plans()
 
-    def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        plan, values = self._plans.find(args, kwargs)
-        if plan is None and self._plans.admits(args, kwargs):
-            self._plans.add(plan := Plan(Tracer(Fused), self._function, args, kwargs), args, kwargs)
-            values = plan.match(args, kwargs)
-        if values is not None and plan.is_fused:
-            try:
-                outputs = plan.compute(values)
-            except Exception:  # nothing has changed yet, so the function itself can raise the error at its own line
-                pass
-            else:
-                return plan.finish(values, *outputs)
-        return self._function(*args, **kwargs)
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+        return Plan(Tracer(Fused), self._function, args, kwargs)
 
     def explain(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
         """The rewritten graph, the rules that fire, and why anything else runs on NumPy. It changes nothing."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._native.replay import check_scalars
+from .._native.replay import symbol_values
 from .executor import Program
 from .ir import INPUT, Declined, Graph, Op, Rewrite, Type, require, without_dead_nodes
 from .matcher import Match, Matcher
@@ -45,11 +45,10 @@ class Fusion:
         self.as_written = Program(raise_reduction_precision(alone.finish()))
 
     def __call__(self, *operands: Any) -> Any:
-        values = dict(zip(self.operands, operands, strict=True))
+        given = symbol_values(operands, self.operands, self.scalars, self.match)
         try:
-            misfit = check_scalars(values, self.scalars, self.match.constants, self.match.equal)
-            require(not misfit, misfit)
-            return self.kernel(**{name: values[index] for name, index in self.match.symbols.items()})
+            require(type(given) is dict, given)
+            return self.kernel(**given)
         except Declined as reason:
             self.declined = str(reason)
         return self.as_written.run(list(operands))

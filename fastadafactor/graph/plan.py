@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from .tracer import Tracer
 MOST_IDLE_READS = 256  # that are repeated only to learn that the function runs as it is
 MOST_HELD = 8  # times its largest array, in updates that wait for the end of a call
 THREADED_COPY = 1 << 17  # elements from which a copy is worth waking the threads for
+PASSIVE = product(("warn", "ignore"), repeat=3)  # NumPy's default comes first
+PASSIVE_MODES = [{"divide": a, "over": b, "under": "ignore", "invalid": c} for a, b, c in PASSIVE]
 
 
 class Plan:
@@ -50,9 +53,7 @@ class Plan:
 
     def compute(self, values: list[Any]) -> list[Any]:
         """The result, then the new elements of the updated arrays. It changes nothing."""
-        modes = np.geterr()
-        is_passive = modes["under"] == "ignore" and {"warn", "ignore"}.issuperset(modes.values())
-        require(is_passive, "np.errstate asks about errors that a kernel does not report")
+        require(np.geterr() in PASSIVE_MODES, "np.errstate asks about errors that a kernel does not report")
         is_apart = not self.updated or replay.may_update(values, self.inputs, self.updated)
         require(is_apart, "an array that it updates is read-only, or may overlap another")
         return self.program.run([values[slot] for slot in self.inputs])
