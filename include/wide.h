@@ -21,6 +21,17 @@ INLINE wide to_wide(vec x) {
 #endif
 }
 
+/* As to_wide of a load, but each half is converted straight from memory. */
+INLINE wide load_widened(const void *from) {
+#if LANES == 16
+    return (wide){_mm512_cvtps_pd(_mm256_loadu_ps(from)), _mm512_cvtps_pd(_mm256_loadu_ps((const float *)from + 8))};
+#elif LANES == 8
+    return (wide){_mm256_cvtps_pd(_mm_loadu_ps(from)), _mm256_cvtps_pd(_mm_loadu_ps((const float *)from + 4))};
+#else
+    return to_wide(load_floats(from, LANES));
+#endif
+}
+
 INLINE wide wide_zero(void) { return (wide){{0}, {0}}; }
 INLINE wide wide_add(wide a, wide b) { return (wide){a.low + b.low, a.high + b.high}; }
 INLINE wide load_wide(const double *from) { return (wide){((half_wide *)from)[0], ((half_wide *)from)[1]}; }

@@ -10,7 +10,7 @@ from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
 from transpose cimport transpose
 from vec cimport LANES, load, madd, prefetch, splat, store, vec
 from views cimport flat, hold, stored
-from wide cimport load_wide, store_wide, to_wide, wide, wide_add, wide_total, wide_zero
+from wide cimport load_wide, load_widened, store_wide, to_wide, wide, wide_add, wide_total, wide_zero
 
 cnp.import_array()
 
@@ -71,7 +71,9 @@ cdef inline wide add_batch(
     cdef wide total = to_wide(narrow)
     cdef Py_ssize_t i
     for i in range(1, vectors):
-        if weight(dtype) == 1:
+        if dtype == F32 and count == LANES:
+            total = wide_add(total, load_widened(x + i * stride + 4 * index))
+        elif weight(dtype) == 1:
             total = wide_add(total, to_wide(fetch(job, dtype, x + i * stride, index, count)))
         else:
             narrow = madd(splat(weight(dtype)), fetch(job, dtype, x + i * stride, index, count), narrow)
@@ -295,6 +297,14 @@ cdef void combine_task(const void* shared, Py_ssize_t index) noexcept nogil:
     write_out(job, tile.start, totals, tile.stop - tile.start)
 
 
+cdef Py_ssize_t even_share(Py_ssize_t total, Py_ssize_t most, Py_ssize_t unit) noexcept:
+    """Cuts `total` into like shares of whole units. Few shares become a power of two, which threads divide evenly."""
+    cdef Py_ssize_t shares = ceil_div(total, most)
+    while shares < ENOUGH_TASKS and shares & (shares - 1):
+        shares += 1
+    return ceil_div(total, shares * unit) * unit
+
+
 cdef Py_ssize_t cut_into_tasks(Job* job) noexcept:
     cdef Py_ssize_t reduced = job.reduced.elements, tiles, tile_outputs, least
     job.column_tiles = ceil_div(job.columns, TILE_COLUMNS)
@@ -303,11 +313,11 @@ cdef Py_ssize_t cut_into_tasks(Job* job) noexcept:
     if job.columns == 1:
         # Neighbouring outputs are read together, so that short runs use whole pages.
         job.kept_per_task = min(max(job.kept_per_task, 2048 // inner_size(&job.reduced)), TILE_RUNS)
-    job.kept_per_task = min(job.kept_per_task, job.kept.elements)
+    job.kept_per_task = even_share(job.kept.elements, job.kept_per_task, 1)
     tiles = ceil_div(job.kept.elements, job.kept_per_task) * job.column_tiles
     tile_outputs = job.kept_per_task * job.columns_per_task
     least = max(TASK_ELEMENTS // tile_outputs, 128)
-    job.reduced_per_task = ceil_div(max(reduced // ceil_div(ENOUGH_TASKS, tiles), least), 128) * 128
+    job.reduced_per_task = even_share(reduced, max(ceil_div(reduced, ceil_div(ENOUGH_TASKS, tiles)), least), BATCH)
     job.parts = ceil_div(reduced, job.reduced_per_task)
     return tiles * job.parts
 

@@ -6,6 +6,7 @@ cdef extern from "wide.h" nogil:
         pass
 
     wide to_wide(vec x)
+    wide load_widened(const void* source)
     wide wide_zero()
     wide wide_add(wide a, wide b)
     wide load_wide(const double* source)
