@@ -11,8 +11,16 @@
 
 INLINE ivec is_zero(vec x) { return x == 0; }
 INLINE ivec is_nan(vec x) { return x != x; }
-INLINE vec vsign(vec x) { return where(x > 0, splat(1), where(x < 0, splat(-1), x)); }
 INLINE vec vclamp(vec x, vec limit) { return vmin(limit, vmax(-limit, x)); }
+
+INLINE vec vsign(vec x) {
+#if LANES == 16
+    /* A digit for each class of x: 1 keeps NaN and 0, 9 gives -1, and A gives 1. */
+    return _mm512_fixupimm_ps(x, x, _mm512_set1_epi32(0xA9A9A111), 0);
+#else
+    return where(vabs(x) > 0, (vec)(((uvec)x & 0x80000000u) | (uvec)splat(1)), x);
+#endif
+}
 
 /* (2^f - 1) / f for |f| <= 1/2, interpolated at the Chebyshev points. */
 INLINE vec exp2_slope(vec f) {

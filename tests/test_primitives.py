@@ -171,3 +171,22 @@ def test_a_lazy_step_touches_only_its_rows():
     )
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 400
     np.testing.assert_allclose(table[0][[6, 7, 4_000_000], 0], [0, -0.5, -0.5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_assignment_within_a_dtype_keeps_every_bit(isa, dtype):
+    fa.set_num_threads(3)
+    value = np.frombuffer(np.random.default_rng(0).bytes(400 * 1204), dtype).reshape(400, -1)
+    for part in value, value[:, 1:-2], value[::-1, :5]:
+        assert fa.ops.dynamic_assign(np.zeros(part.shape, dtype), part).tobytes() == part.tobytes()
+
+
+@pytest.mark.parametrize("name", ["ApplyAddSign", "ApplyPowerSign"])
+def test_signs_of_zeros_subnormals_infinities_and_nan(isa, name):
+    special = np.float32([0, -0.0, 1e-40, -1e-40, 1, -1, 3, -3, np.inf, -np.inf, np.nan])
+    m, grad = (each.copy() for each in np.meshgrid(special, special))
+    case = BY_NAME[name]
+    values = case.values(m.shape) | {"m": m, "grad": grad}
+    with np.errstate(invalid="ignore"):
+        expected = case.expected(values)["var"]
+    np.testing.assert_allclose(case.call(library_function(case), values)["var"], expected, rtol=1e-5, atol=1e-6)

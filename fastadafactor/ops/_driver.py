@@ -7,7 +7,7 @@ arguments go straight to the native plan. Any others come back here, to be put i
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 import numpy as np
@@ -58,42 +58,41 @@ class Parameter:
     name: str
     role: Role
     like: int  # the position of the argument whose dtype a result has
-
-    @property
-    def slot(self) -> str:
-        return SLOTS.get(self.name, self.name)
+    slot: str
 
 
 class Operation:
     """The function's parameters, followed by one for each new array that it returns."""
 
-    def __init__(self, function: Callable[..., Any], rule: str, returns: str, traversal: Traversal) -> None:
+    def __init__(self, function: Callable[..., Any], rule: str, returns: str, traversal: Traversal, **slots: str):
         hints = get_type_hints(function, include_extras=True)
         roles = {name: hint.__metadata__[0] for name, hint in hints.items() if hasattr(hint, "__metadata__")}
         names = list(roles)
         self.rule, self.traversal, self.argument_count = rule, traversal, len(names)
         # The argument whose shape the others must have.
         self.lead = next(name for name in ("var", "param", "x", "grad") if name in roles)
-        self.parameters = [Parameter(name, role, names.index(self.lead)) for name, role in roles.items()]
+        slots, lead = SLOTS | slots, names.index(self.lead)
+        self.parameters = [Parameter(name, role, lead, slots.get(name, name)) for name, role in roles.items()]
         self.results = []
         for name in returns.split():
             if name in roles and roles[name].kind != "input":
                 self.results.append(names.index(name))
             else:
                 self.results.append(len(self.parameters))
-                self.parameters.append(
-                    Parameter(name, Role("result"), names.index(name if name in roles else self.lead))
-                )
+                like = names.index(name) if name in roles else lead
+                self.parameters.append(Parameter(name, Role("result"), like, slots.get(name, name)))
 
 
-_declared: dict[Callable[..., Any], tuple[str, str, Traversal]] = {}
+_declared: dict[Callable[..., Any], Callable[[], Operation]] = {}
 
 
-def elementwise(rule: str, returns: str, traversal: Traversal = "dense") -> Callable[[Function], Function]:
-    """Names a function's rule and results. A result that is not an updated argument is a new array."""
+def elementwise(
+    rule: str, returns: str, traversal: Traversal = "dense", **slots: str
+) -> Callable[[Function], Function]:
+    """Names a function's rule, its results (new arrays, unless updated) and any slots unlike its arguments' names."""
 
     def declare(function: Function) -> Function:
-        _declared[function] = rule, returns, traversal
+        _declared[function] = partial(Operation, function, rule, returns, traversal, **slots)
         return function
 
     return declare
@@ -101,7 +100,7 @@ def elementwise(rule: str, returns: str, traversal: Traversal = "dense") -> Call
 
 @cache
 def describe(function: Callable[..., Any]) -> Operation:
-    return Operation(function, *_declared[function])
+    return _declared[function]()
 
 
 @cache

@@ -35,7 +35,7 @@ def dynamic_assign(var: Updated, value: Input) -> Array:
     return run(dynamic_assign, var, value)
 
 
-@elementwise("gradient_descent", returns="var")
+@elementwise("gradient_descent", returns="var", alpha="lr")
 def apply_gradient_descent(var: Updated, alpha: Scalar, grad: Input) -> Array:
     """var −= alpha·grad. Returns var."""
     return run(apply_gradient_descent, var, alpha, grad)

@@ -231,7 +231,7 @@ def lamb_apply_optimizer_assign(
     )
 
 
-@elementwise("lamb_weights", returns="var")
+@elementwise("gradient_descent", returns="var", update="grad")
 def lamb_apply_weight_assign(w_norm: Scalar, u_norm: Scalar, lr: Scalar, update: Input, var: Updated) -> Array:
     """LAMB's second half, given the norms of var and update. Returns var.
 

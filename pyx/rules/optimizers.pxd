@@ -1,7 +1,9 @@
 # The optimizers' rules. fa.ops finds a rule's loop in the table at the end.
+from dtype cimport item_size
 from formulas cimport moving_average
 from libc.math cimport INFINITY, pow, sqrt
-from rules.vocabulary cimport Cursor, Frame, enabled, read, sweep, write
+from libc.string cimport memcpy
+from rules.vocabulary cimport MIXED, Cursor, Frame, enabled, read, sweep, write
 from slots cimport (
     ACCUM, ACCUM_UPDATE, ALPHA, BETA, BETA1, BETA1_POWER, BETA2, BETA2_POWER, DAMPENING, EPSILON, FALLING_RATE,
     GLOBAL_STEP, GRAD, GRAD_ACCUM, GRAD_SQUARED, INVERSE_ALPHA, INVERSE_LR, L1, L2, L2_FACTOR, L2_SHRINKAGE, LINEAR,
@@ -75,7 +77,11 @@ cdef inline void assign(Cursor at, const vec* k) noexcept nogil:
 
 
 cdef inline void assign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    sweep(assign, frame, start, stop)
+    cdef Py_ssize_t size = item_size(frame.dtype[VAR])
+    if frame.layout == MIXED:
+        sweep(assign, frame, start, stop)
+    else:
+        memcpy(frame.target[VAR] + start * size, frame.source[VALUE] + start * size, (stop - start) * size)
 
 
 cdef inline void assign_sub(Cursor at, const vec* k) noexcept nogil:
@@ -87,7 +93,7 @@ cdef inline void assign_sub_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop
 
 
 cdef inline void gradient_descent(Cursor at, const vec* k) noexcept nogil:
-    descend(at, k[ALPHA], read(at, GRAD))
+    descend(at, k[STEP_SIZE], read(at, GRAD))
 
 
 cdef inline void gradient_descent_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -151,7 +157,10 @@ cdef inline void add_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) 
 
 cdef inline void power_sign(Cursor at, const vec* k) noexcept nogil:
     cdef vec g = read(at, GRAD), m = average(at, k, M, g, BETA)
-    descend(at, k[LR], g * vexp2(splat(LOG2_E) * k[LOGBASE] * k[SIGN_DECAY] * vsign(g) * vsign(m)))
+    cdef vec sign = vsign(g) * vsign(m), power = splat(LOG2_E) * k[LOGBASE] * k[SIGN_DECAY]
+    # Both powers are the same for every element, so they are taken outside the loop.
+    cdef vec factor = where(less(sign, splat(0)), vexp2(-power), sign + splat(1))
+    descend(at, k[LR], g * where(less(splat(0), sign), vexp2(power), factor))
 
 
 cdef inline void power_sign_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -239,14 +248,6 @@ cdef inline void lamb_next(Cursor at, const vec* k) noexcept nogil:
 
 cdef inline void lamb_next_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     sweep(lamb_next, frame, start, stop)
-
-
-cdef inline void lamb_weights(Cursor at, const vec* k) noexcept nogil:
-    descend(at, k[STEP_SIZE], read(at, UPDATE))
-
-
-cdef inline void lamb_weights_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-    sweep(lamb_weights, frame, start, stop)
 
 
 cdef inline void adadelta(Cursor at, const vec* k) noexcept nogil:
@@ -343,7 +344,7 @@ cdef inline dict optimizer_loops():
         "add_sign": <size_t>add_sign_loop, "power_sign": <size_t>power_sign_loop, "adam": <size_t>adam_loop,
         "adam_update": <size_t>adam_update_loop, "adam_weight_decay": <size_t>adam_weight_decay_loop,
         "amsgrad": <size_t>amsgrad_loop, "ada_max": <size_t>ada_max_loop, "lamb_update": <size_t>lamb_update_loop,
-        "lamb_next": <size_t>lamb_next_loop, "lamb_weights": <size_t>lamb_weights_loop,
+        "lamb_next": <size_t>lamb_next_loop,
         "adadelta": <size_t>adadelta_loop, "adagrad": <size_t>adagrad_loop,
         "proximal_adagrad": <size_t>proximal_adagrad_loop, "adagrad_da": <size_t>adagrad_da_loop,
         "rms_prop": <size_t>rms_prop_loop, "centered_rms_prop": <size_t>centered_rms_prop_loop,

@@ -111,24 +111,26 @@ cdef inline bint enabled(Cursor at, int scalar) noexcept nogil:
 
 
 cdef inline Py_ssize_t whole_vectors(
-    Rule rule, Frame* frame, int layout, Py_ssize_t start, Py_ssize_t stop
+    Rule rule, Frame* frame, const vec* k, int layout, Py_ssize_t start, Py_ssize_t stop
 ) noexcept nogil:
     # No store can alias a copy, so its addresses stay in registers. The compiler copies only what the rule uses.
     cdef Frame copy = frame[0]
     while start + LANES <= stop:
-        rule(Cursor(&copy, layout, start, LANES, NULL), &copy.constants.k[0])
+        rule(Cursor(&copy, layout, start, LANES, NULL), k)
         start += LANES
     return start
 
 
 cdef inline void sweep(Rule rule, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     """The usual layouts get a loop each. The last loop, which asks for each operand's dtype, also takes their tails."""
+    cdef Constants constants = frame.constants[0]  # as with the frame; what depends on them alone leaves the loop
+    cdef const vec* k = &constants.k[0]
     if frame.layout == F32:
-        start = whole_vectors(rule, frame, F32, start, stop)
+        start = whole_vectors(rule, frame, k, F32, start, stop)
     elif frame.layout == F16:
-        start = whole_vectors(rule, frame, F16, start, stop)
+        start = whole_vectors(rule, frame, k, F16, start, stop)
     elif frame.layout == BF16:
-        start = whole_vectors(rule, frame, BF16, start, stop)
+        start = whole_vectors(rule, frame, k, BF16, start, stop)
     while start < stop:
-        rule(Cursor(frame, MIXED, start, stop - start, NULL), &frame.constants.k[0])
+        rule(Cursor(frame, MIXED, start, stop - start, NULL), k)
         start += LANES
