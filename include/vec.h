@@ -88,6 +88,14 @@ INLINE void splat_each(vec *values, int *nonzero, const double *from, int count)
     }
 }
 
+/* Keeps GCC from loading a vector again at each use, which costs most where it straddles two cache lines. */
+INLINE vec in_register(vec a) {
+#ifdef X86
+    __asm__("" : "+v"(a));
+#endif
+    return a;
+}
+
 /* a * b + c. The build turns contraction off, so a loop's body and its tail round alike. */
 INLINE vec madd(vec a, vec b, vec c) {
 #if defined(__FMA__)

@@ -4,14 +4,18 @@ Each piece is checked while it is in the first-level cache. A pass of its own wo
 Operands come by the names of the patterns' symbols. Results are new arrays, or None if one fails the check.
 """
 cimport numpy as cnp
+from drivers.kinds cimport DENSE, INPUT, RESULT, UPDATED
+from drivers.short_rows cimport run_range
+from drivers.spans cimport Traversal
+from drivers.traversals cimport bind, fit_rows, start_traversal
 from dtype cimport F32
 from libc.math cimport sqrt
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 from rules.optimizers cimport adam_loop, adam_weight_decay_loop, derive, lamb_next, lamb_next_loop
 from rules.vocabulary cimport SCALARS, Constants, Cursor, Frame, Loop, read, sweep, write
 from slots cimport (
-    BETA1, BETA1_POWER, BETA2, BETA2_POWER, EPSILON, GRAD, GRAD_SQUARED, LR, M, ONE_MINUS, UPDATE, UPDATE_RSQRT, V, VAR,
-    WEIGHT_DECAY,
+    BETA1, BETA1_POWER, BETA2, BETA2_POWER, EPSILON, GRAD, GRAD_SQUARED, LR, M, ONE_MINUS, SLOTS, UPDATE, UPDATE_RSQRT,
+    V, VAR, WEIGHT_DECAY,
 )
 from tasks cimport Range, ceil_div, nth_range, run_tasks, threads_worth_using
 from vec cimport LANES, load, splat, sum_lanes, vabs, vec
@@ -22,30 +26,16 @@ cnp.import_array()
 
 cdef enum:
     PIECE = 1024
-    MOST_INPUTS = 5
-    LONG_ROW = 16  # elements from which memcpy beats a loop
-    BYTES_AHEAD = 1024
     LEAST_EACH = 1 << 16  # elements; between two calls from Python the pool has usually gone to sleep
     HUGE_RESULT = 1 << 20  # elements from which NumPy asks for huge pages
 
 cdef float MODERATE = 1e30
 
 
-cdef struct Strided:
-    int slot, rank
-    const char* data
-    const cnp.npy_intp* shape
-    const cnp.npy_intp* strides
-
-
 cdef struct Job:
-    Loop loop
-    Frame frame
-    Py_ssize_t size
+    Traversal rule
     int step_slot  # the result that is checked, besides V
     bint* failed
-    Strided strided[MOST_INPUTS]  # inputs that are gathered by pieces; whole copies would cost more than the rule
-    int strided_count
 
 
 cdef inline void lamb_from_gradient(Cursor at, const vec* k) noexcept nogil:
@@ -59,52 +49,16 @@ cdef void lamb_from_gradient_loop(Frame* frame, Py_ssize_t start, Py_ssize_t sto
 
 
 cdef inline vec magnitude(const Job* job, Py_ssize_t index, Py_ssize_t count) noexcept nogil:
-    cdef vec v = load(job.frame.target[V], F32, index, count)
-    return vabs(v) + vabs(load(job.frame.target[job.step_slot], F32, index, count))
-
-
-cdef void gather(const Strided* x, Range piece, float* tile) noexcept nogil:
-    cdef Py_ssize_t width = x.shape[x.rank - 1], step = x.strides[x.rank - 1], rows_left = 0, count, row, i
-    cdef Py_ssize_t column = piece.start % width
-    cdef int axis, rows_axis = max(x.rank - 2, 0)
-    cdef const char* source = x.data
-    while piece.start < piece.stop:
-        if rows_left == 0:  # divisions for every row would cost more than a short row
-            source, row = x.data, piece.start // width
-            rows_left = x.shape[rows_axis] - row % x.shape[rows_axis]
-            for axis in reversed(range(x.rank - 1)):
-                source += row % x.shape[axis] * x.strides[axis]
-                row //= x.shape[axis]
-        count = min(width - column, piece.stop - piece.start)
-        if step == sizeof(float) and count >= LONG_ROW:
-            memcpy(tile, source + column * step, count * sizeof(float))
-        else:
-            for i in range(count):
-                tile[i] = (<const float*>(source + (column + i) * step))[0]
-        source, column, rows_left = source + x.strides[rows_axis], 0, rows_left - 1
-        tile += count
-        piece.start += count
-
-
-cdef void run_gathered(const Job* job, Range piece) noexcept nogil:
-    cdef float tiles[MOST_INPUTS][PIECE]
-    cdef Frame frame = job.frame
-    cdef int i
-    for i in range(job.strided_count):
-        gather(&job.strided[i], piece, tiles[i])
-        frame.source[job.strided[i].slot] = <char*>(<size_t>&tiles[i][0] - piece.start * sizeof(float))
-        frame.upcoming[job.strided[i].slot] = frame.source[job.strided[i].slot]
-    job.loop(&frame, piece.start, piece.stop)
+    cdef vec v = load(job.rule.frame.target[V], F32, index, count)
+    return vabs(v) + vabs(load(job.rule.frame.target[job.step_slot], F32, index, count))
 
 
 cdef void run_piece(const void* shared, Py_ssize_t number) noexcept nogil:
     cdef Job* job = <Job*>shared
-    cdef Range piece = nth_range(number, PIECE, job.size)
+    cdef Range piece = nth_range(number, PIECE, job.rule.size)
+    cdef Frame frame = job.rule.frame
     cdef vec total = splat(0)
-    if job.strided_count:
-        run_gathered(job, piece)
-    else:
-        job.loop(&job.frame, piece.start, piece.stop)
+    run_range(&job.rule, &frame, piece.start, piece.stop)
     while piece.start + LANES <= piece.stop:
         total += magnitude(job, piece.start, LANES)
         piece.start += LANES
@@ -126,9 +80,12 @@ cdef object run(Loop loop, double* k, dict inputs, tuple result_slots, int threa
     cdef Constants constants
     cdef bint failed = False
     cdef cnp.ndarray array, gradient = inputs[GRAD]
+    cdef Frame* frame = &job.rule.frame
+    cdef Py_ssize_t size = cnp.PyArray_SIZE(gradient)
+    cdef Py_ssize_t[<int>SLOTS] gaps
     cdef int slot, scalar
-    cdef list results = [], alive = []
-    memset(&job, 0, sizeof(job))
+    cdef list results = []
+    start_traversal(&job.rule, loop, DENSE, size)
     derive(k)
     for scalar in range(SCALARS):
         constants.k[scalar], constants.positive[scalar] = splat(k[scalar]), k[scalar] > 0
@@ -136,25 +93,18 @@ cdef object run(Loop loop, double* k, dict inputs, tuple result_slots, int threa
         array = cnp.PyArray_FROM_OTF(value, cnp.NPY_FLOAT32, cnp.NPY_ARRAY_ALIGNED)
         if not cnp.PyArray_SAMESHAPE(array, gradient):
             raise ValueError("the operands must have one shape")
-        if not cnp.PyArray_IS_C_CONTIGUOUS(array):
-            array = array.squeeze()  # a last axis of 1 would make every element a row
-            job.strided[job.strided_count] = Strided(slot, array.ndim, array.data, array.shape, array.strides)
-            job.strided_count += 1
-        alive.append(array)
-        job.frame.source[slot], job.frame.upcoming[slot] = array.data, array.data + BYTES_AHEAD
-        job.frame.dtype[slot] = F32
+        inputs[slot] = array if fit_rows(&job.rule, array, array.shape, &gaps[slot]) else cnp.PyArray_Copy(array)
     for slot in result_slots:
-        array = new_result(gradient)
+        array, job.step_slot = new_result(gradient), slot
         results.append(array)
-        job.frame.target[slot], job.frame.dtype[slot], job.step_slot = array.data, F32, slot
+        bind(&job.rule, slot, RESULT, array.data, F32, 0)
     if loop == lamb_from_gradient_loop:
-        slot = GRAD_SQUARED
-        job.frame.source[slot] = job.frame.target[slot] = job.frame.upcoming[slot] = job.frame.target[UPDATE]
-        job.frame.dtype[slot] = F32
-    job.loop, job.size, job.failed = loop, cnp.PyArray_SIZE(gradient), &failed
-    job.frame.layout, job.frame.constants = F32, &constants
+        bind(&job.rule, GRAD_SQUARED, UPDATED, frame.target[UPDATE], F32, 0)
+    for slot, array in inputs.items():
+        bind(&job.rule, slot, INPUT, array.data, F32, gaps[slot])
+    frame.layout, frame.constants, job.rule.aligned_slot, job.failed = F32, &constants, -1, &failed
     with nogil:
-        run_tasks(run_piece, &job, ceil_div(job.size, PIECE), threads_worth_using(threads, job.size, LEAST_EACH))
+        run_tasks(run_piece, &job, ceil_div(size, PIECE), threads_worth_using(threads, size, LEAST_EACH))
     return None if failed else tuple(results)
 
 

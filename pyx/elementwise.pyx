@@ -5,20 +5,20 @@ rows on threads, and a `Plan` binds a Python call's arguments to a traversal. It
 and declines all else; fa.ops then names the fault.
 """
 cimport numpy as cnp
-from arrays cimport dtype_tag, is_plain, overlap
-from axes cimport Axes, append_axis, clear_axes
+from arrays cimport dtype_tag, extent_of, is_plain, overlap
+from axes cimport MAX_AXES
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from drivers.kinds cimport CHANNELS, FLAG, INDICES, INPUT, NUMBER, RESULT, ROWS, UPDATED
+from drivers.kinds cimport CHANNELS, DENSE, FLAG, INDICES, INPUT, NUMBER, RESULT, UPDATED
 from drivers.spans cimport PIECE, Traversal
-from drivers.traversals cimport ROW_COST, bind, start_traversal, traverse
-from dtype cimport BF16, F32, item_size
+from drivers.traversals cimport bind, fit_rows, start_traversal, traverse
+from dtype cimport BF16, F32
 from libc.math cimport NAN
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 from new_arrays cimport new_like
 from rules.activations cimport activation_loops
 from rules.optimizers cimport derive, optimizer_loops
 from rules.vocabulary cimport SCALARS, Constants, Loop
-from slots cimport GATE_OUT, GRAD, MASK, ONE_MINUS, OUT
+from slots cimport GATE, GATE_OUT, GRAD, MASK, ONE_MINUS, OUT, W
 from vec cimport splat
 from views cimport hold
 
@@ -60,25 +60,15 @@ cdef Loop find_loop(str rule) except NULL:
     return <Loop><size_t>LOOPS[rule]
 
 
-def is_clean(value):
-    return is_plain(value, False)
+cpdef bint is_clean(value) noexcept:
+    """Whether a kernel can read its elements, wherever they lie."""
+    if not cnp.PyArray_CheckExact(value):
+        return False
+    return F32 <= dtype_tag(<cnp.ndarray>value) <= BF16 and cnp.PyArray_CHKFLAGS(value, cnp.NPY_ARRAY_ALIGNED)
 
 
-cdef Py_ssize_t row_stride(value) noexcept:
-    """Elements from row to row, if the array is a slice of long rows that a loop can read in place; else 0."""
-    cdef cnp.ndarray array = <cnp.ndarray>value
-    cdef Axes rows
-    if not cnp.PyArray_CheckExact(value) or cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_NDIM(array) < 2:
-        return 0
-    cdef int last = cnp.PyArray_NDIM(array) - 1, size = cnp.PyArray_ITEMSIZE(array), axis
-    if not (F32 <= dtype_tag(array) <= BF16 and cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_ALIGNED)):
-        return 0
-    if cnp.PyArray_STRIDE(array, last) != size or cnp.PyArray_DIM(array, last) < ROW_COST:
-        return 0
-    clear_axes(&rows)
-    for axis in range(last):
-        append_axis(&rows, cnp.PyArray_DIM(array, axis), cnp.PyArray_STRIDE(array, axis))
-    return rows.stride[0] // size if rows.count == 1 and rows.stride[0] > 0 else 0
+cdef char* first_element(list views, cnp.ndarray array) except? NULL:
+    return hold(views, array) + (<size_t>cnp.PyArray_DATA(array) - extent_of(array).low)
 
 
 cdef double as_number(value) except? -1:
@@ -131,7 +121,7 @@ cdef bint read_indices(Traversal* job, cnp.ndarray indices, Py_ssize_t rows, lis
 
 
 cdef bint in_same_place(cnp.ndarray a, cnp.ndarray b) noexcept:
-    return cnp.PyArray_BYTES(a) == cnp.PyArray_BYTES(b) and dtype_tag(a) == dtype_tag(b) and not row_stride(b)
+    return cnp.PyArray_BYTES(a) == cnp.PyArray_BYTES(b) and dtype_tag(a) == dtype_tag(b) and is_plain(b, True)
 
 
 cdef class Plan:
@@ -195,7 +185,7 @@ cdef class Plan:
             parameter, value = &self.parameters[i], <cnp.ndarray>values[i]
             if parameter.kind > RESULT or parameter.kind == RESULT and value is None:
                 continue
-            if not (is_plain(value, checked) or parameter.kind == INPUT and self.indices < 0 and row_stride(value)):
+            if not (is_plain(value, checked) or parameter.kind == INPUT and self.indices < 0 and is_clean(value)):
                 return False
             if parameter.float32 and dtype_tag(value) != F32:
                 return False
@@ -234,7 +224,7 @@ cdef class Plan:
         cdef Constants constants
         cdef const Parameter* parameter
         cdef list values = [*arguments, *self.absent], views = []
-        cdef Py_ssize_t stride
+        cdef Py_ssize_t[MAX_ARGUMENTS] gaps
         cdef int i
         assert len(values) == self.count
         if not (self.read_scalars(values, &constants) and self.arrays_fit(values, checked)):
@@ -242,45 +232,61 @@ cdef class Plan:
         if self.arrays_overlap(values):
             return None
         cdef cnp.ndarray lead = <cnp.ndarray>values[self.lead], array
-        start_traversal(&job, self.loop, self.traversal)
+        start_traversal(&job, self.loop, self.traversal, cnp.PyArray_SIZE(lead))
         job.frame.constants = &constants
-        job.size = job.width = cnp.PyArray_SIZE(lead)
         if self.indices >= 0 and not read_indices(&job, values[self.indices], cnp.PyArray_DIM(lead, 0), views):
             return None
         for i in range(self.count):
-            if self.parameters[i].kind == INPUT and row_stride(values[i]):
-                job.kind, job.width = ROWS, cnp.PyArray_DIM(lead, cnp.PyArray_NDIM(lead) - 1)
+            gaps[i], array = 0, <cnp.ndarray>values[i]
+            if self.parameters[i].kind == INPUT and not cnp.PyArray_IS_C_CONTIGUOUS(array):
+                if not fit_rows(&job, array, array.shape, &gaps[i]):
+                    return None
         for i in range(self.count):
             parameter = &self.parameters[i]
             if parameter.kind == RESULT and values[i] is None:
                 values[i] = new_like(<cnp.ndarray>values[parameter.like])
             if parameter.kind <= RESULT:
                 array = <cnp.ndarray>values[i]
-                stride = row_stride(array) or job.width
-                bind(&job, parameter.slot, parameter.kind, hold(views, array), dtype_tag(array), stride)
+                bind(&job, parameter.slot, parameter.kind, first_element(views, array), dtype_tag(array), gaps[i])
         with nogil:
             traverse(&job, threads)
         return values[self.results[0]] if len(self.results) == 1 else tuple([values[i] for i in self.results])
 
 
-def run_over_rows(str rule, Py_ssize_t size, Py_ssize_t width, dict operands, int threads, Py_ssize_t channels):
-    """Runs a rule without scalars on `size` elements, in rows of `width`. Nothing is checked.
+def run_over_rows(str rule, dict operands, int threads, int halved):
+    """Runs a rule without scalars on arrays named by slot, unless their rows do not fit. Nothing else is checked.
 
-    `operands` gives each slot's array, its first element, and the elements from row to row.
+    It walks the first one's shape, or half of that along an axis `halved` other than -1. The gates' slots then take
+    second halves. Slot W goes by axis 1.
     """
     cdef Traversal job
     cdef Constants constants
-    cdef Py_ssize_t first, stride
-    cdef int slot, dtype, kind
+    cdef cnp.ndarray lead = next(iter(operands.values())), array
+    cdef cnp.npy_intp[MAX_AXES] shape
+    cdef Py_ssize_t[MAX_ARGUMENTS] gaps
+    cdef int slot, kind, i
     cdef list views = []
-    start_traversal(&job, find_loop(rule), CHANNELS if channels else ROWS)
-    job.frame.constants, job.size, job.width, job.channels = &constants, size, width, channels
-    for name, (array, first, stride) in operands.items():
-        slot = constant(name)
-        dtype = F32 if slot == MASK else dtype_tag(<cnp.ndarray>array)
+    cdef char* data
+    for i in range(lead.ndim):
+        shape[i] = lead.shape[i] >> (i == halved)
+    start_traversal(&job, find_loop(rule), DENSE, cnp.PyArray_MultiplyList(shape, lead.ndim))
+    job.frame.constants = &constants
+    for i, (name, array) in enumerate(operands.items()):
+        gaps[i] = 0
+        if constant(name) < W and not fit_rows(&job, array, shape, &gaps[i]):
+            return False
+    for i, (name, array) in enumerate(operands.items()):
+        slot, data = constant(name), first_element(views, array)
+        if slot in (GATE, GATE_OUT):
+            data += shape[halved] * array.strides[halved]
+        elif slot == W:
+            job.kind, job.channels, job.channel_width = CHANNELS, cnp.PyArray_SIZE(array), job.size
+            if job.channels > 1:
+                job.channel_width = cnp.PyArray_MultiplyList(&shape[2], lead.ndim - 2)
         kind = RESULT if slot in (OUT, GATE_OUT) else UPDATED if slot == MASK else INPUT
-        bind(&job, slot, kind, hold(views, array) + first * item_size(dtype), dtype, stride)
-    # A mask's bits are addressed by whole vectors from the start.
-    job.aligned_slot = -1 if "mask" in operands else OUT
+        bind(&job, slot, kind, data, F32 if slot == MASK else dtype_tag(array), gaps[i])
+    if "mask" in operands:  # vectors that start on a mask's bytes gain more than aligned stores
+        job.aligned_slot = -1
     with nogil:
         traverse(&job, threads)
+    return True

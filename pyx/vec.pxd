@@ -9,6 +9,7 @@ cdef extern from "storage.h" nogil:
     ivec less(vec a, vec b)
     vec where(ivec mask, vec a, vec b)
     vec first_lanes(Py_ssize_t count, vec a, vec b)
+    vec in_register(vec a)
     vec vabs(vec a)
     vec vmin(vec a, vec b)
     vec vmax(vec a, vec b)

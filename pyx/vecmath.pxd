@@ -14,5 +14,5 @@ cdef extern from "vecmath.h" nogil:
     vec vlog2p1(vec x)
 
 cdef extern from "bitmask.h" nogil:
-    ivec load_bits(const void* base, Py_ssize_t index)
-    void store_bits(void* base, Py_ssize_t index, ivec mask)
+    ivec load_bits(const void* base, Py_ssize_t index, Py_ssize_t count)
+    void store_bits(void* base, Py_ssize_t index, Py_ssize_t count, ivec mask)

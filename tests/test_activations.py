@@ -1,11 +1,15 @@
 """The activations on every 16-bit value and across float32's range, and in each kind of shape."""
 
+import tracemalloc
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import fastadafactor as fa
 
+from .layouts import LAYOUTS
 from .primitive_table import ACTIVATIONS, BY_NAME, library_function
 from .support import DTYPES, assert_same_bits, normal
 from .test_primitives import check
@@ -160,3 +164,42 @@ def test_slices_of_rows_give_the_same_bits(isa, dtype, shape):
         fa.ops.relu(wide[..., : shape[-1]], out=wide.ravel()[: x.size].reshape(shape))
     with pytest.raises(ValueError, match="overlap"):
         fa.ops.assign_sub(wide.ravel()[-x.size :].reshape(shape), x)
+
+
+def takers_of_rows(x, dy):
+    """Calls of every kind of traversal, on x and a dy of its shape."""
+    slopes, mask = normal(x.shape[1], seed=2), fa.ops.relu_mask(normal(x.shape, seed=3))
+    calls = [lambda: fa.ops.relu6_grad(dy, x), lambda: fa.ops.prelu(x, slopes), lambda: fa.ops.prelu(x, 0.25)]
+    calls += [lambda: fa.ops.relu_mask(x), lambda: fa.ops.relu_grad_v2(dy, mask)]
+    for axis in range(x.ndim):
+        half = dy[(slice(None),) * axis + (slice(x.shape[axis] // 2),)]
+        calls += [partial(fa.ops.glu, x, axis=axis), partial(fa.ops.glu_grad, half, x, axis=axis)]
+    return calls
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shape", [(2, 2), (6, 34), (9002, 10), (1202, 66), (150, 778), (18, 4102), (402, 6, 38), (10, 14, 1002)], ids=str
+)
+def test_rows_of_any_width_and_spacing_give_the_bits_of_their_copy(isa, dtype, shape):
+    for name in "row_slice", "column_slice", "every_other_row", "reversed", "reversed_rows", "broadcast":
+        for dy_layout in name, "row_slice", "contiguous":
+            x, dy = LAYOUTS[name].copy(normal(shape, dtype)), LAYOUTS[dy_layout].copy(normal(shape, dtype, seed=1))
+            fa.set_num_threads(1)
+            expected = [call() for call in takers_of_rows(x.copy(), dy.copy())]
+            fa.set_num_threads(3)
+            for call, result in zip(takers_of_rows(x, dy), expected, strict=True):
+                assert_same_bits(call(), result)
+
+
+@pytest.mark.parametrize("layout", ["row_slice", "every_other_row", "reversed_rows"])
+@pytest.mark.parametrize("shape", [(4000, 10), (100, 400)], ids=str)
+def test_rows_are_read_in_place(layout, shape):
+    x = LAYOUTS[layout].copy(normal(shape))
+    for call in takers_of_rows(x, x):
+        call()
+        tracemalloc.start()
+        result = call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < result.nbytes + x.nbytes / 4

@@ -13,7 +13,8 @@ import pytest
 import fastadafactor as fa
 
 from .formulas import adam, adam_in_place, assert_alike, gelu, lamb, rules_in, state
-from .support import normal
+from .layouts import LAYOUTS
+from .support import assert_same_bits, normal
 
 COPIES = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
 
@@ -134,3 +135,16 @@ def test_a_full_cache_does_not_narrow_a_sum(first):
     for size in range(1, 140):
         fused(np.ones(size, first)), casting(np.ones(size, first))
     assert fused(np.ones((3000, 2), np.float16))[0] == casting(np.ones((3000, 2), np.float32))[0] == 3000
+
+
+@pytest.mark.parametrize("function", [adam, lamb])
+@pytest.mark.parametrize("shape", [(20_001, 7), (401, 389), (40, 50, 70)], ids=str)
+def test_sliced_operands_give_the_bits_of_their_copies(isa, function, shape):
+    fa.set_num_threads(3)
+    fused, arrays = fa.fuse(function), state(shape)
+    slices = ["row_slice", "column_slice", "every_other_row", "reversed_rows"]
+    for names in [*([name] * 4 for name in slices), slices, ["contiguous", *slices[:3]]]:
+        sliced = [LAYOUTS[name].copy(array) for name, array in zip(names, arrays, strict=True)]
+        assert rules_in(fused.explain(*sliced)) != "none"
+        for got, expected in zip(fused(*sliced), fused(*arrays), strict=True):
+            assert_same_bits(got, expected)

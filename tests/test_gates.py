@@ -127,4 +127,4 @@ def test_the_gate_of_the_activations_that_take_rows(shape, dtype, change):
         assert not _native.elementwise.is_clean(x)
     else:
         assert _native.elementwise.is_clean(checked)
-        assert (checked is x) == _native.elementwise.is_clean(x)
+        assert (checked is x) == (_native.elementwise.is_clean(x) and x.flags.c_contiguous)

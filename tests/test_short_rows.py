@@ -9,7 +9,7 @@ from .support import DTYPES, assert_same_bits, normal
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 47, 48])
 def test_glu_gives_the_bits_of_one_long_row(isa, dtype, width):
     fa.set_num_threads(3)
     for rows in 1, 2, 513, 50_001 // width:

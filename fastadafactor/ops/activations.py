@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ def relu_mask(x: Array) -> Array:
     """The mask for `relu_grad_v2`: bit i % 32 of uint32 word i // 32 is set where flat element i of x is > 0."""
     x = _input("x", x)
     mask = np.zeros(-(-x.size // MASK_BITS), np.uint32)
-    _run_rows("relu_mask", x.size, x.size, {"x": (x, 0, 0), "mask": (mask, 0, 0)})
+    _run_rows("relu_mask", {"x": x, "mask": mask})
     return mask
 
 
@@ -37,8 +36,7 @@ def relu_grad_v2(dy: Array, mask: Array, *, out: Array | None = None) -> Array:
         raise TypeError(f"'mask' must be uint32, as relu_mask makes it, but got {mask.dtype}")
     _checks.shape("mask", words.shape, [-(-dy.size // MASK_BITS)])
     out = checked_out(out, dy.shape, dy.dtype, read)
-    words = words.astype(np.uint32, copy=False)
-    _run_rows("relu_grad", dy.size, dy.size, {"dy": (dy, 0, 0), "mask": (words, 0, 0), "out": (out, 0, 0)})
+    _run_rows("relu_grad", {"dy": dy, "mask": words.astype(np.uint32, copy=not words.flags.aligned), "out": out})
     return out
 
 
@@ -51,13 +49,12 @@ def relu6_grad(dy: Input, x: Input, *, out: Out = None) -> Array:
 def prelu(x: Array, w: Array | float, *, out: Array | None = None) -> Array:
     """x where x > 0, else w·x. `w` has one value, or one for each index of axis 1."""
     read = {"x": x, "w": w}
-    x, slopes = _input("x", x), _input("w", w).astype(np.float32, copy=False)
+    x, slopes = _input("x", x), _input("w", w).astype(np.float32, "C", copy=False)
     channels = x.shape[1] if x.ndim > 1 else 1
     if slopes.size != 1:
         _checks.shape("w", slopes.shape, [channels])
     out = checked_out(out, x.shape, x.dtype, read)
-    width = math.prod(x.shape[2:]) if slopes.size > 1 else x.size
-    _run_rows("prelu", x.size, width, {"x": (x, 0, 0), "w": (slopes, 0, 0), "out": (out, 0, 0)}, slopes.size)
+    _run_rows("prelu", {"x": x, "w": slopes, "out": out})
     return out
 
 
@@ -101,9 +98,9 @@ def glu(x: Array, *, axis: int = -1, out: Array | None = None) -> Array:
     """a·σ(b), where a and b are the halves of x along `axis`."""
     read = {"x": x}
     x = _input("x", x)
-    shape, width = _halves(x.shape, axis)
+    shape, axis = _half(x.shape, axis)
     out = checked_out(out, shape, x.dtype, read)
-    _run_rows("glu", out.size, width, {"x": (x, 0, 2 * width), "gate": (x, width, 2 * width), "out": (out, 0, width)})
+    _run_rows("glu", {"x": x, "gate": x, "out": out}, axis)
     return out
 
 
@@ -111,12 +108,10 @@ def glu_grad(dy: Array, x: Array, *, axis: int, out: Array | None = None) -> Arr
     """dy·s and dy·a·s·(1 − s) joined along `axis`, where a and b are the halves of x and s = σ(b)."""
     read = {"dy": dy, "x": x}
     dy, x = _input("dy", dy), _input("x", x)
-    shape, width = _halves(x.shape, axis)
+    shape, axis = _half(x.shape, axis)
     _checks.shape("dy", dy.shape, shape)
     out = checked_out(out, x.shape, x.dtype, read)
-    first, second = (0, 2 * width), (width, 2 * width)
-    halves = {"x": (x, *first), "gate": (x, *second), "out": (out, *first), "gate_out": (out, *second)}
-    _run_rows("glu_grad", dy.size, width, {"dy": (dy, 0, width), **halves})
+    _run_rows("glu_grad", {"x": x, "gate": x, "dy": dy, "out": out, "gate_out": out}, axis)
     return out
 
 
@@ -124,16 +119,18 @@ def _input(name: str, value: Any) -> Array:
     return value if _native.elementwise.is_clean(value) else _checks.readable(name, value)
 
 
-def _halves(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int]:
-    """The shape of a half, and how many of its elements lie together."""
+def _half(shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int]:
+    """The shape of a half, and the axis counted from the first."""
     if not shape:
         raise ValueError("'x' must have an axis to halve, but got shape ()")
     axis = _checks.integer("axis", axis, -len(shape), len(shape) - 1) % len(shape)
     if shape[axis] % 2:
         raise ValueError(f"'x' must have an even length along axis {axis}, but got shape {shape}")
-    inner = (shape[axis] // 2, *shape[axis + 1 :])
-    return shape[:axis] + inner, math.prod(inner)
+    return (*shape[:axis], shape[axis] // 2, *shape[axis + 1 :]), axis
 
 
-def _run_rows(rule: str, size: int, width: int, operands: dict[str, tuple[Array, int, int]], channels: int = 0) -> None:
-    _native.elementwise.run_over_rows(rule, size, width, operands, cpu.thread_count(), channels)
+def _run_rows(rule: str, operands: dict[str, Array], halved: int = -1) -> None:
+    if not _native.elementwise.run_over_rows(rule, operands, cpu.thread_count(), halved):
+        copies = {id(each): each for each in operands.values()}  # x has two slots
+        copies |= {key: _checks.readable("x", each) for key, each in copies.items() if not each.flags.c_contiguous}
+        _run_rows(rule, {slot: copies[id(each)] for slot, each in operands.items()}, halved)

@@ -1,15 +1,14 @@
 # The traversals of the rows that indices name. Sorted keys bring the repeats of a row together, in their order.
 from apart cimport apart
 from drivers.kinds cimport ALL_ROWS, IN_TURN
-from drivers.spans cimport BYTES_AHEAD, CACHE_LINE, PIECE, Operand, Traversal, point, run_span, step_piece
+from drivers.spans cimport BYTES_AHEAD, CACHE_LINE, LONG_ROW, PIECE, Operand, Traversal, point, run_span
 from dtype cimport F32
 from libc.string cimport memset
 from rules.vocabulary cimport MIXED, Frame
 from slots cimport GRAD
-from vec cimport LANES, load, prefetch, store
+from vec cimport LANES, element, load, prefetch, store
 
 cdef enum:
-    LONG_ROW = 2048  # elements from which a row is prefetched from itself
     INDEXED_AHEAD = 768  # elements by which the prefetched row leads
 
 
@@ -49,6 +48,19 @@ cdef inline void seek_key(const Traversal* job, Frame* frame, Py_ssize_t key, Py
         point(frame, operand, address, upcoming if job.width < LONG_ROW else address + BYTES_AHEAD)
 
 
+cdef inline void step_piece(
+    const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t count, float* gradient
+) noexcept nogil:
+    """Runs on `count` elements from `start`, with a gradient made by the driver."""
+    cdef char* address
+    cdef int i
+    for i in range(job.operand_count):
+        address = element(job.operands[i].data, frame.dtype[job.operands[i].slot], start)
+        point(frame, &job.operands[i], address, address + BYTES_AHEAD)
+    frame.source[GRAD] = frame.upcoming[GRAD] = <char*>gradient
+    run_span(job, frame, 0, count)
+
+
 cdef inline void step_summed(const Traversal* job, Frame* frame, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     """One step of the row that these keys share. The sum is float64, so that its error does not grow with repeats."""
     cdef double[PIECE] total
@@ -67,7 +79,7 @@ cdef inline void step_summed(const Traversal* job, Frame* frame, Py_ssize_t firs
                 total[i] += tile[i]
         for i in range(count):
             tile[i] = <float>total[i]
-        step_piece(job, frame, row_of(job, first) * job.width + column, count, GRAD, tile)
+        step_piece(job, frame, row_of(job, first) * job.width + column, count, tile)
     frame.dtype[GRAD], frame.layout = dtype, job.frame.layout
 
 
@@ -76,7 +88,7 @@ cdef inline void step_without_gradient(
 ) noexcept nogil:
     cdef Py_ssize_t start, stop = last * job.width
     for start from first * job.width <= start < stop by PIECE:
-        step_piece(job, frame, start, min(<Py_ssize_t>PIECE, stop - start), GRAD, job.zeros)
+        step_piece(job, frame, start, min(<Py_ssize_t>PIECE, stop - start), job.zeros)
 
 
 cdef inline void run_indexed(

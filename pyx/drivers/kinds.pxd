@@ -1,9 +1,8 @@
 # The kinds of traversal, and of argument, that an elementwise operation declares.
 
 cpdef enum:
-    DENSE
-    ROWS
-    CHANNELS  # dense, but slot W has one value for each row, and starts again after `channels` rows
+    DENSE  # every element
+    CHANNELS  # dense, but slot W has one value for each `channel_width` elements, and starts again after `channels`
     IN_TURN  # indexed rows; a repeated index steps again
     SUMMED  # indexed rows; the gradients of a repeated index are summed
     ALL_ROWS  # as SUMMED, and the other rows step with a zero gradient

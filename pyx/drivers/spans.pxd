@@ -10,6 +10,7 @@ cdef enum:
     CACHE_LINE = 64
     PIECE = 4096  # elements of an operand that the driver makes at a time
     LONG_SPAN = 384  # elements from which aligning the stores pays
+    LONG_ROW = 2048  # elements from which a row is prefetched from itself, and not from a later row
     BYTES_AHEAD = 1024  # how far ahead consecutive elements are prefetched
     STREAMED_BYTES = 24 << 20  # an output that, with its input, outgrows a last-level cache
 
@@ -17,7 +18,8 @@ cdef enum:
 cdef struct Operand:
     int slot, kind  # an input and a result may share a slot
     char* data
-    Py_ssize_t stride  # bytes from row to row
+    Py_ssize_t stride, gap  # bytes from a row's start, and from its end, to the next row
+    Py_ssize_t ahead  # bytes from an element to the one that is prefetched
 
 
 cdef struct Traversal:
@@ -29,7 +31,7 @@ cdef struct Traversal:
     int aligned_slot  # the output whose stores should not straddle cache lines, or -1
     bint streaming
     Py_ssize_t size, width
-    Py_ssize_t channels
+    Py_ssize_t channels, channel_width
     const int64_t* keys  # row << key_shift | position among the indices, sorted
     Py_ssize_t key_count
     int key_shift
@@ -61,30 +63,18 @@ cdef inline void point(Frame* frame, const Operand* operand, char* address, char
     frame.upcoming[operand.slot] = upcoming
 
 
-cdef inline void step_piece(
-    const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t count, int made_slot, float* made
-) noexcept nogil:
-    """Runs on `count` elements from `start`, with one operand's values made by the driver."""
-    cdef char* address
-    cdef int i, slot
-    for i in range(job.operand_count):
-        slot = job.operands[i].slot
-        if slot != made_slot:
-            address = element(job.operands[i].data, frame.dtype[slot], start)
-            point(frame, &job.operands[i], address, address + BYTES_AHEAD)
-    frame.source[made_slot] = frame.upcoming[made_slot] = <char*>made
-    run_span(job, frame, 0, count)
-
-
 cdef inline void run_rows(const Traversal* job, Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """Indices run on from row to row. Only an operand with gaps moves, so masks and channels need no rows."""
     cdef Py_ssize_t row = start // job.width
+    cdef const Operand* operand
     cdef char* address
     cdef int i
-    start -= row * job.width
-    stop -= row * job.width
-    while stop > 0:
+    while start < stop:
         for i in range(job.operand_count):
-            address = job.operands[i].data + row * job.operands[i].stride
-            point(frame, &job.operands[i], address, address + BYTES_AHEAD)
-        run_span(job, frame, start, min(stop, job.width))
-        row, start, stop = row + 1, 0, stop - job.width
+            operand = &job.operands[i]
+            if operand.gap:
+                address = operand.data + row * operand.gap
+                point(frame, operand, address, address + operand.ahead)
+        row += 1
+        run_span(job, frame, start, min(stop, row * job.width))
+        start = row * job.width

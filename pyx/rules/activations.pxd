@@ -3,7 +3,7 @@ from libc.float cimport FLT_MAX
 from libc.math cimport M_LOG2E, M_PI, sqrt
 from rules.vocabulary cimport EXACT, ROUNDED, Cursor, Frame, output, read, read_by_channel, sweep, write
 from slots cimport ALPHA, DY, GATE, GATE_OUT, INVERSE_ALPHA, MASK, X
-from vec cimport less, madd, splat, vabs, vec, vmax, where
+from vec cimport in_register, less, madd, splat, vabs, vec, vmax, where
 from vecmath cimport LOG2_E, is_nan, load_bits, store_bits, vclamp, vexp2, vexp2m1
 
 
@@ -38,7 +38,7 @@ cdef inline void relu_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noex
 
 
 cdef inline void relu_mask(Cursor at, const vec* k) noexcept nogil:
-    store_bits(at.frame.target[MASK], at.index, less(splat(0), read(at, X)))
+    store_bits(at.frame.target[MASK], at.index, at.count, less(splat(0), read(at, X)))
 
 
 cdef inline void relu_mask_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -46,7 +46,7 @@ cdef inline void relu_mask_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop)
 
 
 cdef inline void relu_grad(Cursor at, const vec* k) noexcept nogil:
-    output(at, where(load_bits(at.frame.source[MASK], at.index), read(at, DY), splat(0)), EXACT)
+    output(at, where(load_bits(at.frame.source[MASK], at.index, at.count), read(at, DY), splat(0)), EXACT)
 
 
 cdef inline void relu_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -63,7 +63,7 @@ cdef inline void relu6_grad_loop(Frame* frame, Py_ssize_t start, Py_ssize_t stop
 
 
 cdef inline void prelu(Cursor at, const vec* k) noexcept nogil:
-    cdef vec x = read(at, X)
+    cdef vec x = in_register(read(at, X))
     output(at, leaky(x, read_by_channel(at) * x), ROUNDED)
 
 
