@@ -85,15 +85,18 @@ INLINE vec load_doubles(const void *from, ptrdiff_t count) {
     return __builtin_convertvector(value.whole, vec);
 }
 
-INLINE uvec widen(hvec h) {
+/* One shuffle, where widening and shifting would be two operations. */
+INLINE vec from_bfloat16(hvec h) {
 #if LANES == 16
-    return (uvec)_mm512_cvtepu16_epi32((__m256i)h);
+    __m512i words = (__m512i)(lane_numbers() << 16);
+    return (vec)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, words, _mm512_castsi256_si512((__m256i)h));
 #elif LANES == 8
-    return (uvec)_mm256_cvtepu16_epi32((__m128i)h);
+    __m256i bytes = (__m256i)(lane_numbers() * 0x02020000u + 0x01008080u);
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)h), bytes);
 #elif defined(X86)
-    return (uvec)_mm_unpacklo_epi16(_mm_cvtsi64_si128((long long)h), _mm_setzero_si128());
+    return (vec)_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_cvtsi64_si128((long long)h));
 #else
-    return (uvec)vmovl_u16((uint16x4_t)h);
+    return (vec)((uvec)vmovl_u16((uint16x4_t)h) << 16);
 #endif
 }
 
@@ -111,8 +114,6 @@ INLINE hvec high_halves(uvec bits) {
     return (hvec)vshrn_n_u32((uint32x4_t)bits, 16);
 #endif
 }
-
-INLINE vec from_bfloat16(hvec h) { return (vec)(widen(h) << 16); }
 
 INLINE hvec to_bfloat16(vec x) {
     uvec bits = (uvec)x;
@@ -140,7 +141,7 @@ INLINE hvec to_float16(vec x) { return (hvec)vcvt_f16_f32(x); }
 #else
 /* SSE2 has no conversions. Neither of these makes a float32 subnormal, which the caller may have set to flush. */
 INLINE vec from_float16(hvec h) {
-    uvec bits = widen(h);
+    uvec bits = (uvec)from_bfloat16(h) >> 16;
     ivec magnitude = (ivec)(bits & 0x7fffu);
     ivec rebias = (112 << 23) + ((magnitude >= 0x7c00) & (112 << 23));
     vec subnormal = __builtin_convertvector(magnitude, vec) * 0x1p-24f;
