@@ -264,6 +264,7 @@ def run_over_rows(str rule, dict operands, int threads, int halved):
     cdef cnp.ndarray lead = next(iter(operands.values())), array
     cdef cnp.npy_intp[MAX_AXES] shape
     cdef Py_ssize_t[MAX_ARGUMENTS] gaps
+    cdef int[MAX_ARGUMENTS] slots
     cdef int slot, kind, i
     cdef list views = []
     cdef char* data
@@ -272,11 +273,11 @@ def run_over_rows(str rule, dict operands, int threads, int halved):
     start_traversal(&job, find_loop(rule), DENSE, cnp.PyArray_MultiplyList(shape, lead.ndim))
     job.frame.constants = &constants
     for i, (name, array) in enumerate(operands.items()):
-        gaps[i] = 0
-        if constant(name) < W and not fit_rows(&job, array, shape, &gaps[i]):
+        slots[i], gaps[i] = constant(name), 0
+        if slots[i] < W and not fit_rows(&job, array, shape, &gaps[i]):
             return False
-    for i, (name, array) in enumerate(operands.items()):
-        slot, data = constant(name), first_element(views, array)
+    for i, array in enumerate(operands.values()):
+        slot, data = slots[i], first_element(views, array)
         if slot in (GATE, GATE_OUT):
             data += shape[halved] * array.strides[halved]
         elif slot == W:
