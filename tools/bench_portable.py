@@ -34,6 +34,9 @@ def portable(kind: str, workload: str, dtype: str) -> Step:
 
 
 def peer(kind: str, workload: str, dtype: str) -> Step:
+    from fastadafactor.torch._portable import keep_freed_strips
+
+    keep_freed_strips()  # as ours does, or the peer's time would mostly be page faults
     return optimizer(kind, tensors(workload, dtype), LR, ours=False).step
 
 

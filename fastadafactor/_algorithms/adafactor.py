@@ -7,12 +7,18 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Unpack
 
 from .._checks import flag, integer, number
-from .base import Algorithm, Constructor, Named, Shape, Values, at_most, average, averaging
+from .base import Algorithm, Constructor, Named, Shape, Values, at_most, average, averaging, plus
 from .options import Options, fraction, non_negative, one_of, optional, pair, positive
 
 FLOOR = 1e-30  # MindSpore's, on the statistics and on the update's denominator
 # Before it is clipped, an update can reach 1e28. In this unit, its square fits float32.
 UNIT = 2.0**32
+
+
+def statistic(k: Named, old: Values, sample: Values, times: Values) -> Values:
+    new = average(k, "beta2", old, sample, times)
+    new += k["one_minus_beta2"] * k["epsilon"]
+    return new
 
 
 class AdafactorAlgorithm(Algorithm):
@@ -76,22 +82,29 @@ class AdafactorAlgorithm(Algorithm):
         *_, second, largest = sorted(range(len(shape)), key=shape.__getitem__)  # of equal axes, the later is larger
         return tuple(sorted((second, largest))) if shape[second] >= self.options["min_dim_size_to_factor"] else ()
 
-    def factor(self, k: Named, state: Named, rows: Values, columns: Values, mean_row: Values) -> Named:
-        """Advances the statistics by the means of the gradient's squares, and returns the factors for `direction`."""
-        rows = state["exp_avg_sq_row"] = average(k, "beta2", state["exp_avg_sq_row"], rows + k["epsilon"])
-        columns = average(k, "beta2", state["exp_avg_sq_col"], columns + k["epsilon"])
-        columns = state["exp_avg_sq_col"] = columns.clip(min=k.get("floor", FLOOR))
-        mean_row = (mean_row + k["one_minus_beta2"] * k["epsilon"]).clip(min=k["mean_floor"])
-        return {"row_factor": rows**-0.5 * (mean_row**0.5 / UNIT), "column_factor": columns**-0.5}
+    def factor(self, k: Named, state: Named, sums: list[Values], shape: Shape, xp: Any) -> Named:
+        """Advances the statistics of matrices of this shape, and returns the factors for `direction`.
+
+        `sums` are the gradient's squares along rows and along columns, and the new mean row statistic without epsilon.
+        """
+        rows = state["exp_avg_sq_row"] = statistic(k, state["exp_avg_sq_row"], sums[0], 1 / shape[1])
+        columns = state["exp_avg_sq_col"] = statistic(k, state["exp_avg_sq_col"], sums[1], 1 / shape[0])
+        xp.clip(columns, k.get("floor", FLOOR), None, out=columns)
+        mean_row = (sums[2] + k["one_minus_beta2"] * k["epsilon"]).clip(min=k["mean_floor"])
+        row_factor = rows**-0.5
+        row_factor *= mean_row**0.5 / UNIT
+        return {"row_factor": row_factor, "column_factor": columns**-0.5}
 
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
+        floor = k.get("floor", FLOOR)
         if "row_factor" in k:
             factor = k["row_factor"] * k["column_factor"]
         else:
-            squares = average(k, "beta2", state["exp_avg_sq"], grad * grad + k["epsilon"])
-            state["exp_avg_sq"] = squares.clip(min=k.get("floor", FLOOR))
-            factor = state["exp_avg_sq"] ** -0.5 / UNIT
-        xp.clip(factor, None, k["max_factor"] / UNIT, out=factor)
+            squares = state["exp_avg_sq"] = statistic(k, state["exp_avg_sq"], grad, grad)
+            factor = xp.clip(squares, floor, None, out=squares) ** -0.5
+            factor *= 1 / UNIT
+        if "row_factor" in k or floor**-0.5 > k["max_factor"]:
+            xp.clip(factor, None, k["max_factor"] / UNIT, out=factor)
         factor *= grad
         return factor
 
@@ -101,11 +114,15 @@ class AdafactorAlgorithm(Algorithm):
         excess = (xp.sqrt(totals["update"] / sizes) * (UNIT / k["clip_threshold"])).clip(min=1)
         return {"lr": rate / excess * UNIT, "decay": rate * k["weight_decay"] + k["unscaled_decay"], "rms": rms}
 
-    def change(self, k: Named, weights: Values, direction: Values, state: Named) -> Values:
+    def change(self, k: Named, weights: Values, direction: Values, state: Named) -> tuple[Values, Values]:
+        if "exp_avg" not in state and not self.options["weight_decay"]:
+            return direction, k["lr"]
         direction *= k["lr"]
         if "exp_avg" in state:
             direction = state["exp_avg"] = average(k, "beta1", state["exp_avg"], direction)
-        return direction + weights * k["decay"] if self.options["weight_decay"] else direction
+        if self.options["weight_decay"]:
+            direction = plus(direction, weights, k["decay"], in_place="exp_avg" not in state)
+        return direction, 1.0
 
 
 class Adafactor(Constructor):

@@ -39,13 +39,16 @@ class AdamWAlgorithm(Algorithm):
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
         grad = decayed(grad, weights, k["l2"])
         first = state["exp_avg"] = average(k, "beta1", state["exp_avg"], grad)
-        second = state["exp_avg_sq"] = average(k, "beta2", state["exp_avg_sq"], grad * grad)
+        second = state["exp_avg_sq"] = average(k, "beta2", state["exp_avg_sq"], grad, grad)
         if k["use_amsgrad"]:
             second = state["max_exp_avg_sq"] = xp.maximum(state["max_exp_avg_sq"], second)
-        root = xp.sqrt(second) + k["epsilon"]
+        root = xp.sqrt(second)
+        root += k["epsilon"]
         if self.options["eps"] < 1e-30:  # no step where nothing has accumulated
             root = xp.where(root == 0, math.inf, root)
-        return decayed(first * k["unbias1"] / root, weights, k["weight_decay"])
+        update = xp.divide(first, root, out=root)
+        update *= k["unbias1"]
+        return decayed(update, weights, k["weight_decay"], in_place=True)
 
 
 class AdamAlgorithm(AdamWAlgorithm):

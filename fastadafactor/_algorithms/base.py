@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import cache
+from operator import iadd, imul, mul
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from .._native.batch import Recipe
@@ -49,14 +50,28 @@ def averaging(name: str, keep: Values) -> Named:
     return {name: keep, f"one_minus_{name}": 1 - keep}
 
 
-def average(k: Named, name: str, old: Values, sample: Values) -> Values:
-    new = sample * k[f"one_minus_{name}"]
-    new += old * k[name]
-    return new
+def plus(base: Values, first: Values, second: Values, times: float = 1.0, *, in_place: bool = False) -> Values:
+    """base + first * second * times, which torch does in one pass. Only `second` may be a number."""
+    if not hasattr(base, "addcmul"):
+        product = first * (second * times if times != 1 else second)
+        return iadd(base, product) if in_place else iadd(product, base)
+    if isinstance(second, (int, float)):
+        return (base.add_ if in_place else base.add)(first, alpha=second * times)
+    return (base.addcmul_ if in_place else base.addcmul)(first, second, value=times)
 
 
-def decayed(direction: Values, weights: Values, decay: float) -> Values:
-    return direction + weights * decay if decay else direction
+def average(k: Named, name: str, old: Values, sample: Values, times: Values = 1.0) -> Values:
+    """The moving average, after it has seen sample * times. It is written over `old` if `k` says "in_place"."""
+    new, take = (imul if k.get("in_place") else mul)(old, k[name]), k[f"one_minus_{name}"]
+    if isinstance(times, float):
+        return plus(new, sample, take, times, in_place=True)
+    if isinstance(take, float):
+        return plus(new, sample, times, take, in_place=True)
+    return plus(new, sample * times, take, in_place=True)
+
+
+def decayed(direction: Values, weights: Values, decay: float, *, in_place: bool = False) -> Values:
+    return plus(direction, weights, decay, in_place=in_place) if decay else direction
 
 
 class Algorithm:
@@ -143,7 +158,7 @@ class Algorithm:
                 parts[key] = Part(role, shape, self.options["state_dtype"] or wide)
         return parts
 
-    # The formula, for the portable backend. It replaces entries of `state`, by role, and writes to no array.
+    # The formula, for the portable backend. It replaces entries of `state`, by role, and writes only to its own arrays.
 
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
         raise NotImplementedError
@@ -152,9 +167,9 @@ class Algorithm:
         """The coefficients that depend on each parameter's sums of squares."""
         return {}
 
-    def change(self, k: Named, weights: Values, direction: Values, state: Named) -> Values:
-        """What is taken from the weights."""
-        return direction * k["lr"]
+    def change(self, k: Named, weights: Values, direction: Values, state: Named) -> tuple[Values, Values]:
+        """An array and a coefficient, whose product is taken from the weights."""
+        return direction, k["lr"]
 
 
 class Constructor:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack
 
 from .._checks import flag, number
-from .base import Algorithm, Constructor, Named, Values, at_most, decayed
+from .base import Algorithm, Constructor, Named, Values, at_most, decayed, plus
 from .options import Options, non_negative
 
 
@@ -34,8 +34,10 @@ class SGDAlgorithm(Algorithm):
         grad = decayed(grad, weights, k["weight_decay"])
         if not k["momentum"]:
             return grad
-        buffer = state["exp_avg"] = state["exp_avg"] * k["momentum"] + grad * k["one_minus_dampening"]
-        return grad + buffer * k["momentum"] if k["use_nesterov"] else buffer
+        buffer = state["exp_avg"] = plus(
+            state["exp_avg"] * k["momentum"], grad, k["one_minus_dampening"], in_place=True
+        )
+        return plus(grad, buffer, k["momentum"]) if k["use_nesterov"] else buffer
 
 
 class SGD(Constructor):

@@ -1,17 +1,19 @@
 """A step in array operations, for what the Cython kernels cannot take: other devices, and float64.
 
 Its arrays are NumPy's, and torch/_portable.py makes them tensors. Coefficients and totals are vectors with an element
-for each parameter. No value is read back from a device, so a skip is decided there.
+for each parameter. No value is read back from a device, so they stay there, and a skip is decided there. On the host
+they are NumPy's, whose small operations cost less.
 """
 
 import math
 from contextlib import AbstractContextManager
 from functools import cached_property
+from operator import iadd
 from typing import Any
 
 import numpy as np
 
-from .._algorithms.base import FACTORED_ROLES, Algorithm, Named, Values, average
+from .._algorithms.base import Algorithm, Named, Values, average, plus
 from .._core.protocols import Entry, LaterSkips, Skips, Totals
 from .._native.batch import Slot
 from .._native.constants import BAD_GRADIENT, BAD_NORM, BAD_UPDATE, BAD_WEIGHTS, STEPPED
@@ -20,7 +22,7 @@ from .stacks import Stack, stacked
 from .strips import Index, cut
 
 FULL_SIZE_ROLES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-HASHED_WEIGHTS = 2048
+KEPT_UPDATES = 1 << 22  # elements that wait between being measured and applied; the rest are computed again
 
 
 class Portable:
@@ -31,6 +33,7 @@ class Portable:
     on_host = True
     # For what is computed beside other parameters. How that rounds depends on which they are, and must not show.
     widest: Any = np.float64
+    boolean: Any = np.bool_
 
     def __init__(self, algorithm: Algorithm, dtype: Any) -> None:
         self.algorithm, self.dtype = algorithm, dtype
@@ -39,6 +42,7 @@ class Portable:
         self.grad_scale: Values = algorithm.grad_scale
         self.norm: Values = None  # of all gradients, when clipping
         self.sums: Named = {}
+        self.room = KEPT_UPDATES
 
     # What depends on the array library.
 
@@ -52,8 +56,14 @@ class Portable:
         """Numbers or an array, on this device. It is not copied unless it must be."""
         return np.asarray(values, dtype or self.dtype)
 
-    def count_up(self, length: int) -> Values:
-        return np.arange(length, dtype=np.int32)
+    def turned(self, array: Values, order: tuple[int, ...]) -> Values:
+        return array.transpose(order)
+
+    def packed(self, array: Values) -> Values:
+        return np.ascontiguousarray(array)
+
+    def listed(self, values: Values) -> Values:
+        return values
 
     def put(self, target: Values, values: Values) -> None:
         target[...] = values
@@ -62,8 +72,11 @@ class Portable:
         for target, own in zip(targets, values, strict=True):
             self.put(target, own)
 
+    def fill_each(self, scalars: list[Values], vector: Values) -> None:
+        self.put_each(scalars, vector)
+
     def square_sums(self, stack: Stack, values: Values) -> Values:
-        return self.summed(stack, (values * values).reshape(stack.count, math.prod(values.shape[1:])), 1)[:, 0]
+        return self.total(stack, values * values)
 
     def report(self, outcomes: Values) -> Skips | LaterSkips:
         return [(slot.name, outcome) for slot, outcome in zip(self.slots, outcomes.tolist(), strict=True) if outcome]
@@ -77,8 +90,7 @@ class Portable:
 
     @cached_property
     def stacks(self) -> list[Stack]:
-        with self.quietly():
-            return list(stacked(self.entries, self.plain, self.strip))
+        return stacked(self.entries, self.plain, self.strip, may_turn=self.on_host)
 
     @cached_property
     def slots(self) -> list[Slot]:
@@ -90,7 +102,8 @@ class Portable:
         return {name: np.array(self.sums.get(name, zeros).tolist()) for name in ("grad", "param", "update")}
 
     def set_totals(self, totals: Totals) -> None:
-        self.sums = {name: self.converted(values) for name, values in totals.items()}
+        with self.quietly():
+            self.sums = {name: self.vector(values) for name, values in totals.items()}
 
     def measure(self) -> None:
         with self.quietly():
@@ -103,20 +116,22 @@ class Portable:
             return float(own) + total if self.on_host else own + self.converted(total)
 
     def clip(self, grad_squares: Values) -> None:
-        xp, limit = self.xp, self.algorithm.options["max_grad_norm"]
+        vp, limit = self.vp, self.algorithm.options["max_grad_norm"]
         with self.quietly():
-            self.norm = norm = xp.sqrt(self.converted(grad_squares))
+            self.norm = norm = vp.sqrt(self.vector(float(grad_squares) if self.on_host else grad_squares))
             if limit is not None:
-                self.grad_scale = xp.where((norm > limit) & xp.isfinite(norm), limit / norm, 1.0) * self.grad_scale
+                scale = vp.where((norm > limit) & (norm < math.inf), limit / norm, 1.0) * self.grad_scale
+                self.grad_scale = float(scale) if self.on_host else scale
 
     def gather(self) -> None:
         algorithm = self.algorithm
         with self.quietly():
-            self.steps = self.xp.concatenate([self.steps_taken(stack) for stack in self.stacks]) + 1
+            self.steps = self.scalars("step", wide=True) + 1
             self.k = algorithm.constants | dict(algorithm.float64_constants if self.is_float64 else {})
-            for name, values in algorithm.schedule(self.steps, self.xp).items():
-                self.k[name] = self.converted(values) if hasattr(values, "shape") else values
-            self.share_out(self.k)
+            schedule = algorithm.schedule(self.steps, self.vp)
+            schedule = {name: self.vector(each) if hasattr(each, "shape") else each for name, each in schedule.items()}
+            self.share_out(schedule, self.k)
+            self.k |= schedule
             self.sums["grad"] = self.joined([self.gather_squares(stack) for stack in self.stacks])
             reads_weights = algorithm.needs_weight_norm or "rms" in self.stacks[0].members
             self.sums["param"] = self.joined([self.squares_of(s, "weights") for s in self.stacks if reads_weights])
@@ -127,21 +142,23 @@ class Portable:
             self.sums["update"] = self.joined([self.update_squares(stack) for stack in self.stacks if measures])
 
     def apply(self) -> Skips | LaterSkips:
-        options = self.algorithm.options
+        options, roles = self.algorithm.options, self.stacks[0].members
         with self.quietly():
-            sizes = [max(math.prod(stack.whole_shape), 1) for stack in self.stacks for _ in stack.slots]
-            self.share_out(self.algorithm.rates(self.k, self.sums, self.converted(sizes), self.xp))
-            outcomes = self.outcomes()
-            steps = outcomes == STEPPED
-            narrow = any(stack.members["weights"][0].itemsize == 2 for stack in self.stacks)
-            keys = (
-                self.noise_keys()
-                if (narrow and options["rounding"] == "stochastic") or options["state_dtype"]
-                else None
-            )
+            sizes = self.vector([stack.whole_size for stack in self.stacks for _ in stack.slots])
+            rates, outcomes = self.algorithm.rates(self.k, self.sums, sizes, self.vp), self.outcomes()
+            rms, steps = rates.pop("rms", None), outcomes == STEPPED
             all_step = self.on_host and bool(steps.all())
+            self.share_out(rates, {"in_place": all_step})
+            narrow = any(stack.members["weights"][0].itemsize == 2 for stack in self.stacks)
+            needs_noise = (narrow and options["rounding"] == "stochastic") or options["state_dtype"]
+            keys = self.noise_keys() if needs_noise else None
             for stack in self.stacks:
-                self.update(stack, None if all_step else stack.own(steps), None if keys is None else keys[stack.place])
+                own_steps = None if all_step else self.own(stack, steps, self.boolean)
+                self.update(stack, own_steps, None if keys is None else keys[stack.place])
+                stack.kept.clear()
+            if "rms" in roles:
+                self.set_scalars("rms", rms if all_step else self.vp.where(steps, rms, self.scalars("rms")))
+            self.set_scalars("step", self.steps - 1 + steps)
             return self.report(outcomes)
 
     def run(self) -> Skips | LaterSkips:
@@ -149,83 +166,155 @@ class Portable:
         self.combine()
         return self.apply()
 
-    # Their parts.
+    # Vectors, with an element for each parameter.
 
-    def read(self, stack: Stack, role: str, index: Index = (), dtype: Any = None) -> Values:
-        arrays = stack.members[role]
-        return self.converted(cut(arrays[0][None] if stack.count == 1 else self.xp.stack(arrays), index), dtype)
+    @property
+    def vp(self) -> Any:
+        return np if self.on_host else self.xp
+
+    def vector(self, values: Values, wide: bool = False) -> Values:
+        if self.on_host:
+            return np.asarray(values, np.float64 if wide or self.is_float64 else np.float32)
+        return self.converted(values, self.widest if wide else None)
+
+    def scalars(self, role: str, wide: bool = False) -> Values:
+        each = [own for stack in self.stacks for own in stack.members.get(role, [0] * stack.count)]
+        is_read = self.on_host or isinstance(each[0], int)
+        return self.vector(list(map(float, each)) if is_read else self.xp.stack(each), wide)
+
+    def set_scalars(self, role: str, values: Values) -> None:
+        each = [own for stack in self.stacks for own in stack.members.get(role, ())]
+        if each and isinstance(each[0], int):
+            for state, value in zip((s for stack in self.stacks for s in stack.states), values.tolist(), strict=True):
+                state[role] = int(value)
+        elif each:
+            self.fill_each(each, values)
+
+    def joined(self, terms: list[list[Values]]) -> Values:
+        """Each parameter's sum, from each stack's terms."""
+        if not terms:
+            return self.vector([0.0] * len(self.entries))
+        sums = [own[0] if len(own) == 1 else self.xp.stack(own).sum(0) for own in terms]
+        return self.vector(self.listed(sums[0] if len(sums) == 1 else self.xp.concatenate(sums)))
+
+    def own(self, stack: Stack, values: Values, dtype: Any = None) -> Values:
+        """A stack's part of a vector, shaped to broadcast."""
+        return self.converted(values[stack.place].reshape(-1, *[1] * (len(stack.shape) - 1)), dtype)
+
+    def share_out(self, coefficients: Named, numbers: Named) -> None:
+        for stack in self.stacks:
+            stack.k |= numbers | coefficients
+            for name, values in coefficients.items():
+                if hasattr(values, "shape"):
+                    as_number = self.on_host and not stack.is_small
+                    stack.k[name] = values.item(stack.place.start) if as_number else self.own(stack, values)
+
+    def outcomes(self) -> Values:
+        """Any NaN, infinity or overflow has spread to the totals."""
+        where = self.vp.where
+        outcomes = where(self.sums["update"] < math.inf, STEPPED, BAD_UPDATE)
+        if self.algorithm.needs_weight_norm:
+            outcomes = where(self.sums["param"] < math.inf, outcomes, BAD_WEIGHTS)
+        if self.norm is not None:
+            outcomes = where(self.norm < math.inf, outcomes, BAD_NORM)
+        return where(self.sums["grad"] < math.inf, outcomes, BAD_GRADIENT)
+
+    def noise_keys(self) -> Values:
+        """Of the seed, the parameter and the step; and of the gradient, or each new optimizer would replay them."""
+        vp, seed = self.vp, self.algorithm.options["seed"]
+        converted = np.asarray if self.on_host else self.converted
+        self.table = [self.converted(row, self.xp.int32) for row in rounding.random_table(self.strip)]
+        keys = converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], vp.int32)
+        for data in (self.steps, self.sums["grad"]):
+            keys = rounding.mixed(keys + converted(data, vp.float32).view(vp.int32))
+        return self.converted(keys[:, None], self.xp.int32)
+
+    # The work on a stack.
+
+    def whole(self, stack: Stack, role: str) -> Values:
+        """A view if the stack has one parameter, and else a copy."""
+        if (array := stack.views.get(role)) is None:
+            arrays = stack.members[role]
+            array = arrays[0][None] if stack.count == 1 else self.xp.stack(arrays)
+            array = array.reshape(stack.shapes[role]) if role in stack.shapes else array
+            if stack.count == 1:
+                stack.views[role] = array
+        return array
+
+    def read(self, stack: Stack, role: str, index: Index = ()) -> Values:
+        if role in stack.kept:
+            return stack.kept[role]
+        array = cut(self.whole(stack, role), index)
+        if stack.order and (role == "grad" or role in stack.shapes):
+            array = self.turned(self.packed(self.turned(array, stack.order)), stack.order_back)
+        array = self.converted(array)
+        if stack.keeps and role not in FULL_SIZE_ROLES:
+            stack.kept[role] = array
+        return array
 
     def write(self, stack: Stack, role: str, index: Index, values: Values) -> None:
-        arrays = stack.members[role]
-        if index:
-            self.put(cut(arrays[0][None], index), values)
+        if stack.count == 1:
+            self.put(cut(self.whole(stack, role), index), values)
         else:
-            self.put_each(arrays, values.reshape(stack.count, *arrays[0].shape))
+            self.put_each(stack.members[role], values.reshape(stack.count, *stack.members[role][0].shape))
 
     def gradient(self, stack: Stack, index: Index) -> Values:
         grad = self.read(stack, "grad", index)
         return grad if isinstance(self.grad_scale, float) and self.grad_scale == 1 else grad * self.grad_scale
 
-    def steps_taken(self, stack: Stack) -> Values:
-        counts = stack.members.get("step", [0] * stack.count)
-        return (
-            self.converted(counts, self.widest)
-            if isinstance(counts[0], int)
-            else self.read(stack, "step", (), self.widest)
-        )
-
     def summed(self, stack: Stack, values: Values, axis: int) -> Values:
-        return self.converted(values.sum(axis, keepdims=True, dtype=self.widest if stack.is_small else None))
+        if values.shape[axis] == 1:
+            return values
+        if stack.order:  # or torch would not keep the order
+            values, axis = self.turned(values, stack.order), stack.order.index(axis)
+        sums = self.converted(values.sum(axis, keepdims=True, dtype=self.widest if stack.is_small else None))
+        return self.turned(sums, stack.order_back) if stack.order else sums
 
-    def joined(self, terms: list[list[Values]]) -> Values:
-        """Each parameter's sum, from each stack's terms."""
-        if not terms:
-            return self.converted([0.0] * len(self.entries))
-        return self.xp.concatenate([own[0] if len(own) == 1 else self.xp.stack(own).sum(0) for own in terms])
-
-    def share_out(self, coefficients: Named) -> None:
-        for stack in self.stacks:
-            stack.k |= {name: stack.own(values) for name, values in coefficients.items()}
+    def total(self, stack: Stack, values: Values) -> Values:
+        axes = tuple(range(1, values.ndim))
+        return self.converted(values.sum(axes, dtype=self.widest if stack.is_small else None)) if axes else values
 
     def squares_of(self, stack: Stack, role: str) -> list[Values]:
         return [self.square_sums(stack, self.read(stack, role, index)) for index in stack.indices]
 
-    def old_statistics(self, stack: Stack) -> Named:
-        lost_axes = zip(FACTORED_ROLES, reversed(stack.axes), strict=False)
-        return {role: self.read(stack, role).reshape(stack.shape_without(axis)) for role, axis in lost_axes}
+    def line_sums(self, stack: Stack, grad: Values) -> list[Values]:
+        squares = grad * grad
+        return [self.summed(stack, squares, axis) for axis in reversed(stack.axes)]
 
     def gather_squares(self, stack: Stack) -> list[Values]:
         if not stack.axes:
             return [self.square_sums(stack, self.gradient(stack, index)) for index in stack.indices]
-        (row_axis, column_axis), stack.statistics = stack.axes, self.old_statistics(stack)
+        row_axis, column_axis = stack.axes
+        stack.statistics = {role: self.read(stack, role) for role in stack.shapes}
         for index in stack.indices:
-            grad = self.gradient(stack, index)
-            squares = grad * grad
-            sums = [self.summed(stack, squares, axis) for axis in (column_axis, row_axis)]
+            sums = self.line_sums(stack, self.gradient(stack, index))
             stack.sums = sums if not index else stack.sums or list(map(self.xp.zeros_like, stack.statistics.values()))
             for total, part in zip(stack.sums, sums, strict=True) if index else ():
-                self.put(cut(total, index), cut(total, index) + part)
-        row_sums, columns = stack.sums[0], stack.shape[column_axis - 1]
-        new_rows = average(stack.k, "beta2", stack.statistics["exp_avg_sq_row"] * columns, row_sums)
-        area = math.prod(stack.whole_shape[axis - 1] for axis in stack.axes)
-        stack.sums.append(self.summed(stack, new_rows, row_axis) / max(area, 1))
+                iadd(cut(total, index), part)
+        old, new = (self.summed(stack, rows, row_axis) for rows in (stack.statistics["exp_avg_sq_row"], stack.sums[0]))
+        area, columns = math.prod(stack.matrix), stack.statistics["exp_avg_sq_col"].shape[column_axis]
+        stack.sums.append(average(stack.k, "beta2", old * (columns / area), new, 1 / area))
         for position, buffer in enumerate(stack.slots[0].shard[1:] if stack.slots[0].shard else ()):
             if buffer is not None:
                 self.put(buffer, stack.sums[position][0])
                 stack.sums[position] = buffer[None]
-        return [self.summed(stack, row_sums.reshape(stack.count, math.prod(row_sums.shape[1:])), 1)[:, 0]]
+        return [self.total(stack, new)]
 
     def update_squares(self, stack: Stack) -> list[Values]:
         if stack.axes:
-            rows, columns = (max(stack.whole_shape[axis - 1], 1) for axis in stack.axes)
-            means = stack.sums[0] / columns, stack.sums[1] / rows, stack.sums[2]
-            stack.factors = self.algorithm.factor(stack.k, stack.statistics, *means)  # type: ignore[attr-defined]
-        terms = []
-        for index in stack.indices:
-            # A factored direction reads neither the weights nor the momentum.
-            weights, state = (None, {}) if stack.axes else self.operands(stack, index)
-            terms.append(self.square_sums(stack, self.direction(stack, index, weights, state)))
-        return terms
+            factor = self.algorithm.factor  # type: ignore[attr-defined]
+            stack.factors, stack.sums = factor(stack.k, stack.statistics, stack.sums, stack.matrix, self.xp), []
+        return [self.measured(stack, index) for index in stack.indices]
+
+    def measured(self, stack: Stack, index: Index) -> Values:
+        # A factored direction reads neither the weights nor the momentum.
+        weights, state = (None, {}) if stack.axes else self.operands(stack, index)
+        direction = self.direction(stack, index, weights, state)
+        self.room -= math.prod(direction.shape) * (1 + len(state))
+        if self.room >= 0:
+            stack.directions.append((direction, state))
+            stack.kept.pop("grad", None)
+        return self.square_sums(stack, direction)
 
     def operands(self, stack: Stack, index: Index) -> tuple[Values, Named]:
         state = {role: self.read(stack, role, index) for role in FULL_SIZE_ROLES if role in stack.members}
@@ -235,66 +324,38 @@ class Portable:
         k = stack.k | {name: cut(factor, index) for name, factor in stack.factors.items()}
         return self.algorithm.direction(k, weights, self.gradient(stack, index), state, self.xp)
 
-    def outcomes(self) -> Values:
-        """Any NaN, infinity or overflow has spread to the totals."""
-        xp = self.xp
-        outcomes = xp.where(xp.isfinite(self.sums["update"]), STEPPED, BAD_UPDATE)
-        if self.algorithm.needs_weight_norm:
-            outcomes = xp.where(xp.isfinite(self.sums["param"]), outcomes, BAD_WEIGHTS)
-        if self.norm is not None:
-            outcomes = xp.where(xp.isfinite(self.norm), outcomes, BAD_NORM)
-        return xp.where(xp.isfinite(self.sums["grad"]), outcomes, BAD_GRADIENT)
-
-    def noise_keys(self) -> Values:
-        """Of the seed, the parameter and the step; and of the gradient, or each new optimizer would replay them."""
-        xp, seed = self.xp, self.algorithm.options["seed"]
-        self.counters = self.count_up(rounding.counters_needed(self.strip) + HASHED_WEIGHTS) * rounding.GOLDEN_RATIO
-        keys = self.converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], xp.int32)
-        for data in (self.steps, self.sums["grad"]):
-            keys = rounding.mixed(keys + self.converted(data, xp.float32).view(xp.int32))
-        return keys
-
-    def noise(self, keys: Values, weights: Values) -> Values:
-        """For a strip. It also depends on a sample of the weights, which move even if the gradient stays the same."""
-        size = math.prod(weights.shape[1:])
-        sample = weights.reshape(len(keys), size)[:, :: size // HASHED_WEIGHTS | 1]
-        bits = self.converted(sample, self.xp.float32).view(self.xp.int32) >> 13
-        keys = keys + (bits * self.counters[1 : bits.shape[1] + 1]).sum(1, dtype=self.xp.int32)
-        return rounding.noise_for(tuple(weights.shape), rounding.mixed(keys), self.counters)
+    def stepped(self, stack: Stack, index: Index, weights: Values, state: Named) -> Values:
+        if stack.directions:
+            direction, new_state = stack.directions.pop(0)
+            state |= new_state
+        else:
+            direction = self.direction(stack, index, weights, state)
+        change = self.algorithm.change(stack.k, weights, direction, state)
+        return plus(weights, *change, -1.0, in_place=stack.k["in_place"])
 
     def update(self, stack: Stack, steps: Values, keys: Values) -> None:
         """`steps` says which parameters do, and is None if all are known to."""
         xp, members, stochastic = self.xp, stack.members, self.algorithm.options["rounding"] == "stochastic"
 
         def store(role: str, index: Index, old: Values, new: Values, noise: Values = None) -> None:
-            new = new if steps is None else xp.where(steps, new, old)
-            if noise is not None and (target := members[role][0]).itemsize == 2:
-                new = rounding.rounded(self.converted(new, xp.float32), target.dtype == xp.float16, noise, xp)
+            dtype = members[role][0].dtype
+            if steps is not None:
+                new = xp.where(steps, new, old)
+            elif new is old and stack.count == 1 and dtype == self.dtype:
+                return  # it was not a copy
+            if noise is not None and dtype.itemsize == 2:
+                new = rounding.rounded(self.converted(new, xp.float32), dtype == xp.float16, noise, xp)
             self.write(stack, role, index, new)
 
         for number, index in enumerate(stack.indices):
             weights, old_state = self.operands(stack, index)
-            state = dict(old_state)
-            change = self.algorithm.change(stack.k, weights, self.direction(stack, index, weights, state), state)
-            noise = None if keys is None else self.noise(keys + number, weights)
-            if steps is None and stack.count == 1 and members["weights"][0].dtype == self.dtype:
-                weights -= change  # they were not copied
-            else:
-                store("weights", index, weights, weights - change, noise if stochastic else None)
+            state, noise = dict(old_state), None
+            new = self.stepped(stack, index, weights, state)
+            if keys is not None:
+                strip_keys = keys + number if number else keys
+                noise = rounding.noise_for(self.converted(new, xp.float32), strip_keys, *self.table, xp)
+            store("weights", index, weights, new, noise if stochastic else None)
             for role, values in state.items():
                 store(role, index, old_state[role], values, noise)
-        old_statistics = stack.statistics if steps is None else self.old_statistics(stack)
         for role, values in stack.statistics.items():
-            store(role, (), old_statistics[role], values)
-        if "rms" in members:
-            store("rms", (), None if steps is None else self.read(stack, "rms").reshape(steps.shape), stack.k["rms"])
-        if "step" in members:
-            self.count_steps(stack, 1 if steps is None else steps.reshape(-1))
-
-    def count_steps(self, stack: Stack, taken: Values) -> None:
-        counts = self.steps[stack.place] - 1 + taken
-        if isinstance(stack.members["step"][0], int):
-            for state, count in zip(stack.states, counts.tolist(), strict=True):
-                state["step"] = int(count)
-        else:
-            self.write(stack, "step", (), self.converted(counts, self.xp.float32))
+            store(role, (), None if steps is None else self.read(stack, role), values)

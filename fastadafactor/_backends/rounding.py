@@ -1,12 +1,16 @@
 """Stochastic rounding in array operations, with noise that is hashed on the device and needs no value from the host."""
 
 import math
+from functools import cache
 from typing import Any
 
-from .._algorithms.base import Values
+import numpy as np
+
+from .._algorithms.base import Values, plus
 
 GOLDEN_RATIO = 0x9E3779B9 - 2**32  # as int32, like all that follows
 WIDTH = 1024
+SAMPLED = 2048  # about this many weights of a strip go into its noise
 SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 LARGEST_BFLOAT16_NAN = 0x7FFF0000
 
@@ -17,27 +21,38 @@ def mixed(bits: Values) -> Values:
     return (bits ^ bits >> 12 & 0xFFFFF) * 0x297A2D39
 
 
-def counters_needed(size: int) -> int:
-    return 2 * WIDTH + size // WIDTH + 1
+@cache
+def random_table(strip: int) -> Values:
+    """Two rows of odd numbers, enough for the noise of a strip with this many elements."""
+    counters = np.arange(4 * SAMPLED + strip // WIDTH * 2, dtype=np.int32) * GOLDEN_RATIO
+    return mixed(mixed(counters)).reshape(2, -1) | 1
 
 
-def noise_for(shape: tuple[int, ...], keys: Values, counters: Values) -> Values:
-    """16 uniform bits for each element of a stack: a hash for its row plus one for its column, in one full-size sum."""
-    size = math.prod(shape[1:])
+def noise_for(weights: Values, keys: Values, salts: Values, multipliers: Values, xp: Any) -> Values:
+    """16 uniform bits for each element of a stack: a hash for its row xor one for its column, in one full-size pass.
+
+    They also depend on a sample of the float32 weights, which move even if the gradient stays the same.
+    """
+    count, size = weights.shape[0], math.prod(weights.shape[1:])
+    sample = weights.reshape(count, size)[:, :: size // SAMPLED | 1].view(xp.int32) >> 13
+    keys = keys + (sample * salts[: sample.shape[1]]).sum(1, keepdims=True, dtype=xp.int32)
     width = max(min(size, WIDTH), 1)
-    lines = mixed(counters[: width - size // -width] + keys[:, None]) >> 16
-    noise = lines[:, width:, None] + lines[:, None, :width]
-    noise &= 0xFFFF
-    return noise.reshape(shape[0], math.prod(noise.shape[1:]))[:, :size].reshape(shape)
+    used = width - size // -width
+    lines = (salts[:used] ^ keys) * multipliers[:used] >> 16 & 0xFFFF
+    noise = lines[:, width:, None] ^ lines[:, None, :width]
+    return (noise.reshape(count, -1)[:, :size] if size % width else noise).reshape(weights.shape)
 
 
 def rounded(values: Values, to_float16: bool, noise: Values, xp: Any) -> Values:
-    """Each float32 value as one of its two 16-bit neighbours, so that its expectation stays the same."""
+    """Each float32 value as one of its two 16-bit neighbours, so that its expectation stays. It writes over them."""
     if to_float16:
         # Below this, float16's spacing stops shrinking. So small values are rounded in the binade above.
-        offset = xp.sign(values) * (abs(values) < SMALLEST_NORMAL_FLOAT16) * SMALLEST_NORMAL_FLOAT16
-        values, noise = values + offset, noise >> 3
-    bits = values.view(xp.int32).clip(max=LARGEST_BFLOAT16_NAN)  # the noise would carry a larger NaN over to -0
+        offset = xp.sign(values)
+        offset *= abs(values) < SMALLEST_NORMAL_FLOAT16
+        values, noise = plus(values, offset, SMALLEST_NORMAL_FLOAT16, in_place=True), noise >> 3
+    bits = values.view(xp.int32)
+    xp.clip(bits, None, LARGEST_BFLOAT16_NAN, out=bits)  # the noise would carry a larger NaN over to -0
     bits += noise
     bits &= -(1 << (13 if to_float16 else 16))
-    return bits.view(xp.float32) - offset if to_float16 else bits.view(xp.float32)
+    values = bits.view(xp.float32)
+    return plus(values, offset, -SMALLEST_NORMAL_FLOAT16, in_place=True) if to_float16 else values

@@ -1,19 +1,21 @@
 """Parameters that the portable backend steps as one array. Small ones of one kind share the cost of each operation."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from .._algorithms.base import Named, Shape, Values
+from .._algorithms.base import FACTORED_ROLES, Named, Shape, Values
 from .._core.protocols import Entry
-from .strips import Index, strips
+from .strips import strips
 
+Plain = Callable[[Values], Values]
 MOST_STACKED = 1 << 15  # elements of each
+SHORT = 16  # a CPU's vector loops do badly along a last axis below this
 
 
 class Stack:
     """Its arrays have a first axis that counts its parameters. A large parameter is a stack of one, in strips."""
 
-    def __init__(self, entries: list[Entry], start: int, plain: Callable[[Values], Values], strip: int) -> None:
+    def __init__(self, entries: list[Entry], start: int, plain: Plain, strip: int, may_turn: bool) -> None:
         self.slots, self.states = [entry[-1] for entry in entries], [entry[2] or {} for entry in entries]
         self.count, self.place, slot = len(entries), slice(start, start + len(entries)), self.slots[0]
         # By role, what each parameter has.
@@ -22,40 +24,52 @@ class Stack:
             "grad": [plain(entry[1]) for entry in entries],
         }
         for key, part in slot.parts.items():
-            self.members[part.role] = [
-                state[key] if part.role == "step" else plain(state[key]) for state in self.states
-            ]
-        self.shape: Shape = tuple(self.members["weights"][0].shape)
-        self.whole_shape = slot.shard.shape if slot.shard else self.shape
-        self.axes = tuple(axis + 1 for axis in slot.axes)  # of the rows and of the columns
-        self.is_small = math.prod(self.shape) <= min(MOST_STACKED, strip)
-        self.indices = [self.with_first_axis(index) for index in strips(self.shape, strip)]
+            self.members[part.role] = [state[key] if key == "step" else plain(state[key]) for state in self.states]
+        shape = tuple(self.members["weights"][0].shape)
+        whole = slot.shard.shape if slot.shard else shape
+        self.size, self.whole_size = math.prod(shape), max(math.prod(whole), 1)
+        self.is_small = self.size <= min(MOST_STACKED, strip)
+        self.axes = [axis + 1 for axis in slot.axes]  # of the rows and of the columns
+        self.matrix = tuple(max(whole[axis], 1) for axis in slot.axes)
+        self.shape = (self.count, *shape)
+        self.shapes: dict[str, Shape] = {
+            role: (*self.shape[:axis], 1, *self.shape[axis + 1 :])
+            for role, axis in zip(FACTORED_ROLES, reversed(self.axes), strict=False)
+        }
+        self.indices = list(strips(self.shape, max(strip, self.count)))
+        # The order in memory of the gradient's copy, the statistics and the update, if it is not the weights' own.
+        self.order = short_axes_first(self.shape) if may_turn and self.axes else None
+        self.order_back = tuple(map(self.order.index, sorted(self.order))) if self.order else ()
         self.k: Named = {}
         self.sums: list[Values] = []  # along each row, along each column, and a share of the mean row statistic
         self.statistics: Named = {}  # the new ones
         self.factors: Named = {}
-
-    @staticmethod
-    def with_first_axis(index: Index) -> Index:
-        return (slice(None), *index) if index else ()
-
-    def own(self, values: Values) -> Values:
-        """Its part of a vector with an element for each of the backend's parameters, shaped to broadcast."""
-        return values[self.place].reshape(-1, *[1] * len(self.shape)) if hasattr(values, "shape") else values
-
-    def shape_without(self, axis: int) -> Shape:
-        return tuple(1 if place == axis else length for place, length in enumerate((self.count, *self.shape)))
+        self.views: Named = {}  # of a single parameter's arrays
+        self.keeps = False  # whether there is room to keep what it reads, for the later phases
+        self.kept: Named = {}
+        self.directions: list[tuple[Values, Named]] = []  # of its first strips, each with its new state
 
 
-def stacked(entries: list[Entry], plain: Callable[[Values], Values], strip: int) -> Iterator[Stack]:
+def short_axes_first(shape: Shape) -> tuple[int, ...] | None:
+    """An order of the axes that has the short last ones first, if that leaves a long run."""
+    short = 2 if len(shape) > 3 and shape[-2] <= SHORT else 1
+    if shape[-1] >= SHORT // (3 - short) or math.prod(shape[-short:]) == 1 or math.prod(shape[1:-short]) < 4 * SHORT:
+        return None
+    return 0, *range(len(shape) - short, len(shape)), *range(1, len(shape) - short)
+
+
+def stacked(entries: list[Entry], plain: Plain, strip: int, may_turn: bool) -> list[Stack]:
     kinds: dict[object, list[Entry]] = {}
     for entry in entries:
         weights, grad, *_, slot = entry
         is_alone = slot.shard or math.prod(grad.shape) > MOST_STACKED
         kinds.setdefault(slot if is_alone else (grad.shape, weights.dtype, grad.dtype), []).append(entry)
-    start = 0
+    stacks, start, room = [], 0, strip
     for own in kinds.values():
         most = max(strip // max(math.prod(own[0][1].shape), 1), 1)
-        for first in range(0, len(own), most):
-            yield Stack(own[first : first + most], start + first, plain, strip)
+        stacks += [Stack(own[at : at + most], start + at, plain, strip, may_turn) for at in range(0, len(own), most)]
         start += len(own)
+    for stack in sorted(stacks, key=lambda stack: stack.size):  # small ones gain the most from the room
+        if stack.count * stack.size <= room:
+            stack.keeps, room = True, room - stack.count * stack.size
+    return stacks

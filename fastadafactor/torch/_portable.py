@@ -1,9 +1,12 @@
 """The portable backend on tensors."""
 
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
@@ -15,10 +18,21 @@ from .._core.protocols import LaterSkips, Skips
 from ._tensors import has_own_memory, moved, real
 
 # In elements. A strip that fits a CPU's cache is too small to keep a GPU busy.
-HOST_STRIP, DEVICE_STRIP = 1 << 18, 1 << 22
+HOST_STRIP, DEVICE_STRIP = 1 << 20, 1 << 22
 # A norm along such rows spares a temporary. Along longer ones it drifts, and along shorter ones it is slow.
 NORMED_WIDTHS = range(32, 8193)
+KEPT_BLOCK = 24 << 20  # bytes
 WITH_STREAMS = ("cuda", "xpu")
+
+
+@cache
+def keep_freed_strips() -> None:
+    """glibc keeps free memory up to twice the largest block that it has freed. Beyond that, each strip would fault."""
+    torch.empty(KEPT_BLOCK, dtype=torch.uint8, device="cpu")
+
+
+def listed(vector: Tensor) -> list[float]:
+    return vector.tolist() if has_own_memory(vector) else list(map(float, vector))  # `tolist` refuses a subclass
 
 
 class Outcomes:
@@ -36,22 +50,25 @@ class Outcomes:
     def read(self) -> Skips:
         if self.copied is not None:
             self.copied.synchronize()
-        # `tolist` refuses a tensor subclass.
-        outcomes = self.outcomes.tolist() if has_own_memory(self.outcomes) else map(int, self.outcomes)
+        outcomes = map(int, listed(self.outcomes))
         return [(name, outcome) for name, outcome in zip(self.names, outcomes, strict=True) if outcome]
 
 
 class PortableTensors(Portable):
-    xp = torch
+    xp, boolean = torch, torch.bool
 
     def __init__(self, algorithm: Algorithm, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(algorithm, dtype)
         self.device, self.on_host = device, device.type == "cpu"
         self.widest = torch.float32 if device.type == "mps" else torch.float64
         self.strip = HOST_STRIP if self.on_host else DEVICE_STRIP
+        if self.on_host:
+            keep_freed_strips()
 
-    def quietly(self) -> AbstractContextManager[object]:
-        return torch.no_grad()
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        with torch.no_grad(), np.errstate(all="ignore"):
+            yield
 
     def plain(self, array: Values) -> Values:
         return real(array)
@@ -59,7 +76,11 @@ class PortableTensors(Portable):
     def converted(self, values: Values, dtype: Any = None) -> Values:
         dtype = dtype or self.dtype
         if isinstance(values, Tensor):
-            return values.to(dtype) if values.device == self.device else moved(values, self.device, dtype)
+            if values.device != self.device:
+                return moved(values, self.device, dtype)
+            return values if values.dtype == dtype else values.to(dtype)
+        if self.on_host and isinstance(values, np.ndarray):
+            return self.converted(torch.from_numpy(values), dtype)
         if isinstance(values, (int, float)):
             overflows = dtype.is_floating_point and values > torch.finfo(dtype).max  # `full` would raise
             return torch.full((), math.inf if overflows else values, dtype=dtype, device=self.device)
@@ -67,8 +88,14 @@ class PortableTensors(Portable):
         is_staged = self.device.type in WITH_STREAMS
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.device, non_blocking=is_staged)
 
-    def count_up(self, length: int) -> Values:
-        return torch.arange(length, dtype=torch.int32, device=self.device)
+    def turned(self, array: Values, order: tuple[int, ...]) -> Values:
+        return array.permute(order)
+
+    def packed(self, array: Values) -> Values:
+        return array.contiguous()
+
+    def listed(self, values: Values) -> Values:
+        return listed(values) if self.on_host else values
 
     def put(self, target: Values, values: Values) -> None:
         target.copy_(values)
@@ -76,13 +103,26 @@ class PortableTensors(Portable):
     def put_each(self, targets: list[Values], values: Values) -> None:
         torch._foreach_copy_(targets, values.to(targets[0].dtype).unbind())
 
+    def fill_each(self, scalars: list[Values], vector: Values) -> None:
+        if not self.on_host:
+            return self.put_each(scalars, vector)
+        for scalar, value in zip(scalars, vector.tolist(), strict=True):
+            scalar.fill_(value)
+
     def square_sums(self, stack: Stack, values: Values) -> Values:
-        if not stack.is_small and values.shape[-1] in NORMED_WIDTHS:
-            values = torch.linalg.vector_norm(values, dim=-1)
+        if not stack.is_small:
+            if not values.is_contiguous():  # into the order of its memory
+                values = values.permute(0, *sorted(range(1, values.ndim), key=values.stride, reverse=True))
+            width = values.shape[-1]
+            if width not in NORMED_WIDTHS and (width := math.gcd(values.numel(), 4096)) in NORMED_WIDTHS:
+                values = values.reshape(1, -1, width)
+            if width in NORMED_WIDTHS:
+                values = torch.linalg.vector_norm(values, dim=-1)
         return super().square_sums(stack, values)
 
     def report(self, outcomes: Values) -> Skips | LaterSkips:
+        if self.on_host:
+            return super().report(outcomes)
         if outcomes.is_meta or is_fake(outcomes):  # there are no values
             return []
-        later = Outcomes([slot.name for slot in self.slots], outcomes)
-        return later.read() if self.on_host else later
+        return Outcomes([slot.name for slot in self.slots], outcomes)
