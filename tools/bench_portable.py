@@ -41,7 +41,21 @@ def peer(kind: str, workload: str, dtype: str) -> Step:
 
 
 CASES = [(name, dtype) for name in ("T5-small", "LoRA") for dtype in ("float32", "bfloat16")]
-MORE = [("T5-small", "float16"), ("ResNet-18", "float32"), ("1000x1001", "float32"), ("1000x1001", "bfloat16")]
+WORKLOADS = [
+    "ResNet-18",
+    "ResNet-50",
+    "4096x4096",
+    "2048x2048",
+    "1000x1001",
+    "512x512",
+    "256x256",
+    "100000x8",
+    "3000000",
+]
+MORE = [
+    ("T5-small", "float16"),
+    *((name, dtype) for name in ("GPT-2", *WORKLOADS) for dtype in ("float32", "bfloat16")),
+]
 TABLES = {
     "Adafactor": Table(
         {"portable": portable, "transformers": peer},

@@ -82,18 +82,17 @@ class AdafactorAlgorithm(Algorithm):
         *_, second, largest = sorted(range(len(shape)), key=shape.__getitem__)  # of equal axes, the later is larger
         return tuple(sorted((second, largest))) if shape[second] >= self.options["min_dim_size_to_factor"] else ()
 
-    def factor(self, k: Named, state: Named, sums: list[Values], shape: Shape, xp: Any) -> Named:
-        """Advances the statistics of matrices of this shape, and returns the factors for `direction`.
+    def advance(self, k: Named, state: Named, sums: list[Values], shape: Shape, xp: Any) -> None:
+        """The statistics of matrices of this shape, by the gradient's squares along each row and along each column."""
+        state["exp_avg_sq_row"] = statistic(k, state["exp_avg_sq_row"], sums[0], 1 / shape[1])
+        columns = statistic(k, state["exp_avg_sq_col"], sums[1], 1 / shape[0])
+        state["exp_avg_sq_col"] = xp.clip(columns, k.get("floor", FLOOR), None, out=columns)
 
-        `sums` are the gradient's squares along rows and along columns, and the new mean row statistic without epsilon.
-        """
-        rows = state["exp_avg_sq_row"] = statistic(k, state["exp_avg_sq_row"], sums[0], 1 / shape[1])
-        columns = state["exp_avg_sq_col"] = statistic(k, state["exp_avg_sq_col"], sums[1], 1 / shape[0])
-        xp.clip(columns, k.get("floor", FLOOR), None, out=columns)
-        mean_row = (sums[2] + k["one_minus_beta2"] * k["epsilon"]).clip(min=k["mean_floor"])
-        row_factor = rows**-0.5
-        row_factor *= mean_row**0.5 / UNIT
-        return {"row_factor": row_factor, "column_factor": columns**-0.5}
+    def factors(self, k: Named, state: Named, mean_row: Values) -> Named:
+        """For `direction`, from the new statistics."""
+        rows = state["exp_avg_sq_row"] ** -0.5
+        rows *= mean_row.clip(min=k["mean_floor"]) ** 0.5 / UNIT
+        return {"row_factor": rows, "column_factor": state["exp_avg_sq_col"] ** -0.5}
 
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
         floor = k.get("floor", FLOOR)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping
 from functools import cache
-from operator import iadd, imul, mul
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from .._native.batch import Recipe
 from .options import SHARED_CHECKS, SHARED_DEFAULTS, Check
@@ -52,9 +53,8 @@ def averaging(name: str, keep: Values) -> Named:
 
 def plus(base: Values, first: Values, second: Values, times: float = 1.0, *, in_place: bool = False) -> Values:
     """base + first * second * times, which torch does in one pass. Only `second` may be a number."""
-    if not hasattr(base, "addcmul"):
-        product = first * (second * times if times != 1 else second)
-        return iadd(base, product) if in_place else iadd(product, base)
+    if isinstance(base, np.ndarray):
+        return np.add(base, first * (second * times), out=base if in_place else None)
     if isinstance(second, (int, float)):
         return (base.add_ if in_place else base.add)(first, alpha=second * times)
     return (base.addcmul_ if in_place else base.addcmul)(first, second, value=times)
@@ -62,7 +62,7 @@ def plus(base: Values, first: Values, second: Values, times: float = 1.0, *, in_
 
 def average(k: Named, name: str, old: Values, sample: Values, times: Values = 1.0) -> Values:
     """The moving average, after it has seen sample * times. It is written over `old` if `k` says "in_place"."""
-    new, take = (imul if k.get("in_place") else mul)(old, k[name]), k[f"one_minus_{name}"]
+    new, take = old.__imul__(k[name]) if k.get("in_place") else old * k[name], k[f"one_minus_{name}"]
     if isinstance(times, float):
         return plus(new, sample, take, times, in_place=True)
     if isinstance(take, float):

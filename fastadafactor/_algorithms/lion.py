@@ -19,6 +19,7 @@ class LionAlgorithm(Algorithm):
         self.constants |= averaging("beta1", options["betas"][0]) | averaging("beta2", options["betas"][1])
 
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
+        # The blend must leave the momentum as it is.
         sign = xp.sign(average(k | {"in_place": False}, "beta1", state["exp_avg"], grad))
         state["exp_avg"] = average(k, "beta2", state["exp_avg"], grad)
         return decayed(sign, weights, k["weight_decay"], in_place=True)

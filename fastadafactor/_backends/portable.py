@@ -7,22 +7,23 @@ they are NumPy's, whose small operations cost less.
 
 import math
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import cached_property
-from operator import iadd
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from .._algorithms.adafactor import AdafactorAlgorithm
 from .._algorithms.base import Algorithm, Named, Values, average, plus
 from .._core.protocols import Entry, LaterSkips, Skips, Totals
 from .._native.batch import Slot
 from .._native.constants import BAD_GRADIENT, BAD_NORM, BAD_UPDATE, BAD_WEIGHTS, STEPPED
 from . import rounding
-from .stacks import Stack, stacked
+from .stacks import Stack, lined_up, stacked, waves
 from .strips import Index, cut
 
 FULL_SIZE_ROLES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-KEPT_UPDATES = 1 << 22  # elements that wait between being measured and applied; the rest are computed again
+MOST_KEPT = 1 << 22  # elements of updates that wait between being measured and applied; the rest are computed again
 
 
 class Portable:
@@ -33,7 +34,6 @@ class Portable:
     on_host = True
     # For what is computed beside other parameters. How that rounds depends on which they are, and must not show.
     widest: Any = np.float64
-    boolean: Any = np.bool_
 
     def __init__(self, algorithm: Algorithm, dtype: Any) -> None:
         self.algorithm, self.dtype = algorithm, dtype
@@ -42,7 +42,6 @@ class Portable:
         self.grad_scale: Values = algorithm.grad_scale
         self.norm: Values = None  # of all gradients, when clipping
         self.sums: Named = {}
-        self.room = KEPT_UPDATES
 
     # What depends on the array library.
 
@@ -55,9 +54,6 @@ class Portable:
     def converted(self, values: Values, dtype: Any = None) -> Values:
         """Numbers or an array, on this device. It is not copied unless it must be."""
         return np.asarray(values, dtype or self.dtype)
-
-    def turned(self, array: Values, order: tuple[int, ...]) -> Values:
-        return array.transpose(order)
 
     def packed(self, array: Values) -> Values:
         return np.ascontiguousarray(array)
@@ -72,8 +68,8 @@ class Portable:
         for target, own in zip(targets, values, strict=True):
             self.put(target, own)
 
-    def fill_each(self, scalars: list[Values], vector: Values) -> None:
-        self.put_each(scalars, vector)
+    def sums_along(self, values: Values, axis: int) -> Values:
+        return values.sum(axis, keepdims=True)
 
     def square_sums(self, stack: Stack, values: Values) -> Values:
         return self.total(stack, values * values)
@@ -90,7 +86,7 @@ class Portable:
 
     @cached_property
     def stacks(self) -> list[Stack]:
-        return stacked(self.entries, self.plain, self.strip, may_turn=self.on_host)
+        return lined_up(stacked(self.entries, self.plain, self.strip, may_turn=self.on_host), self.strip)
 
     @cached_property
     def slots(self) -> list[Slot]:
@@ -138,7 +134,7 @@ class Portable:
 
     def combine(self) -> None:
         with self.quietly():
-            measures = not self.algorithm.elementwise
+            measures, self.room = not self.algorithm.elementwise, min(4 * self.strip, MOST_KEPT)
             self.sums["update"] = self.joined([self.update_squares(stack) for stack in self.stacks if measures])
 
     def apply(self) -> Skips | LaterSkips:
@@ -153,23 +149,36 @@ class Portable:
             needs_noise = (narrow and options["rounding"] == "stochastic") or options["state_dtype"]
             keys = self.noise_keys() if needs_noise else None
             for stack in self.stacks:
-                own_steps = None if all_step else self.own(stack, steps, self.boolean)
+                own_steps = None if all_step else self.own(stack, outcomes) == STEPPED
                 self.update(stack, own_steps, None if keys is None else keys[stack.place])
-                stack.kept.clear()
+                stack.kept, stack.statistics, stack.factors = {}, {}, {}
             if "rms" in roles:
                 self.set_scalars("rms", rms if all_step else self.vp.where(steps, rms, self.scalars("rms")))
             self.set_scalars("step", self.steps - 1 + steps)
             return self.report(outcomes)
 
     def run(self) -> Skips | LaterSkips:
-        self.gather()
-        self.combine()
-        return self.apply()
+        """The host takes a few parameters at a time through the phases, while they are in its cache."""
+        runs = waves(self.stacks, self.strip) if self.on_host else []
+        if len(runs) < 2:
+            self.gather()
+            self.combine()
+            return self.apply()
+        skips, squares = [], []
+        for stacks in runs:
+            wave = copy(self)
+            wave.stacks, wave.sums = lined_up(stacks, self.strip), {}
+            wave.slots = [slot for stack in stacks for slot in stack.slots]
+            skips += cast(Skips, wave.run())
+            squares.append(wave.sums["grad"])
+        self.sums["grad"] = np.concatenate(squares)
+        return skips
 
     # Vectors, with an element for each parameter.
 
     @property
     def vp(self) -> Any:
+        """Their library."""
         return np if self.on_host else self.xp
 
     def vector(self, values: Values, wide: bool = False) -> Values:
@@ -188,18 +197,18 @@ class Portable:
             for state, value in zip((s for stack in self.stacks for s in stack.states), values.tolist(), strict=True):
                 state[role] = int(value)
         elif each:
-            self.fill_each(each, values)
+            self.put_each(each, self.converted(values, each[0].dtype))
 
     def joined(self, terms: list[list[Values]]) -> Values:
         """Each parameter's sum, from each stack's terms."""
         if not terms:
-            return self.vector([0.0] * len(self.entries))
+            return self.vector([0.0] * len(self.slots))
         sums = [own[0] if len(own) == 1 else self.xp.stack(own).sum(0) for own in terms]
         return self.vector(self.listed(sums[0] if len(sums) == 1 else self.xp.concatenate(sums)))
 
-    def own(self, stack: Stack, values: Values, dtype: Any = None) -> Values:
+    def own(self, stack: Stack, values: Values) -> Values:
         """A stack's part of a vector, shaped to broadcast."""
-        return self.converted(values[stack.place].reshape(-1, *[1] * (len(stack.shape) - 1)), dtype)
+        return self.converted(values[stack.place].reshape(-1, *[1] * (len(stack.shape) - 1)))
 
     def share_out(self, coefficients: Named, numbers: Named) -> None:
         for stack in self.stacks:
@@ -223,7 +232,7 @@ class Portable:
         """Of the seed, the parameter and the step; and of the gradient, or each new optimizer would replay them."""
         vp, seed = self.vp, self.algorithm.options["seed"]
         converted = np.asarray if self.on_host else self.converted
-        self.table = [self.converted(row, self.xp.int32) for row in rounding.random_table(self.strip)]
+        self.table = tuple(self.converted(rounding.random_table(self.strip), self.xp.int32))
         keys = converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], vp.int32)
         for data in (self.steps, self.sums["grad"]):
             keys = rounding.mixed(keys + converted(data, vp.float32).view(vp.int32))
@@ -245,8 +254,8 @@ class Portable:
         if role in stack.kept:
             return stack.kept[role]
         array = cut(self.whole(stack, role), index)
-        if stack.order and (role == "grad" or role in stack.shapes):
-            array = self.turned(self.packed(self.turned(array, stack.order)), stack.order_back)
+        if stack.turn and (role == "grad" or role in stack.shapes):
+            array = self.xp.moveaxis(self.packed(self.xp.moveaxis(array, *stack.turn)), *stack.turn[::-1])
         array = self.converted(array)
         if stack.keeps and role not in FULL_SIZE_ROLES:
             stack.kept[role] = array
@@ -265,10 +274,13 @@ class Portable:
     def summed(self, stack: Stack, values: Values, axis: int) -> Values:
         if values.shape[axis] == 1:
             return values
-        if stack.order:  # or torch would not keep the order
-            values, axis = self.turned(values, stack.order), stack.order.index(axis)
-        sums = self.converted(values.sum(axis, keepdims=True, dtype=self.widest if stack.is_small else None))
-        return self.turned(sums, stack.order_back) if stack.order else sums
+        if stack.turn:  # or torch would not keep the order in memory
+            values, axis = self.xp.moveaxis(values, *stack.turn), stack.turn[0].index(axis)
+        if stack.is_small:
+            sums = self.converted(values.sum(axis, keepdims=True, dtype=self.widest))
+        else:
+            sums = self.sums_along(values, axis)
+        return self.xp.moveaxis(sums, *stack.turn[::-1]) if stack.turn else sums
 
     def total(self, stack: Stack, values: Values) -> Values:
         axes = tuple(range(1, values.ndim))
@@ -284,26 +296,37 @@ class Portable:
     def gather_squares(self, stack: Stack) -> list[Values]:
         if not stack.axes:
             return [self.square_sums(stack, self.gradient(stack, index)) for index in stack.indices]
-        row_axis, column_axis = stack.axes
         stack.statistics = {role: self.read(stack, role) for role in stack.shapes}
         for index in stack.indices:
             sums = self.line_sums(stack, self.gradient(stack, index))
             stack.sums = sums if not index else stack.sums or list(map(self.xp.zeros_like, stack.statistics.values()))
             for total, part in zip(stack.sums, sums, strict=True) if index else ():
-                iadd(cut(total, index), part)
-        old, new = (self.summed(stack, rows, row_axis) for rows in (stack.statistics["exp_avg_sq_row"], stack.sums[0]))
-        area, columns = math.prod(stack.matrix), stack.statistics["exp_avg_sq_col"].shape[column_axis]
-        stack.sums.append(average(stack.k, "beta2", old * (columns / area), new, 1 / area))
-        for position, buffer in enumerate(stack.slots[0].shard[1:] if stack.slots[0].shard else ()):
+                own = cut(total, index)
+                own += part
+        total = self.total(stack, stack.sums[0])
+        if shard := stack.slots[0].shard:
+            self.offer_sums(stack, shard[1:])
+        return [total]
+
+    def offer_sums(self, stack: Stack, buffers: tuple[Values, ...]) -> None:
+        """To the other shards, with this one's share of the new mean row statistic."""
+        (row_axis, column_axis), area = stack.axes, math.prod(stack.matrix)
+        old_rows = stack.statistics["exp_avg_sq_row"] * stack.shape[column_axis]
+        stack.sums.append(self.summed(stack, average(stack.k, "beta2", old_rows, stack.sums[0]), row_axis) / area)
+        for position, buffer in enumerate(buffers):
             if buffer is not None:
                 self.put(buffer, stack.sums[position][0])
                 stack.sums[position] = buffer[None]
-        return [self.total(stack, new)]
 
     def update_squares(self, stack: Stack) -> list[Values]:
         if stack.axes:
-            factor = self.algorithm.factor  # type: ignore[attr-defined]
-            stack.factors, stack.sums = factor(stack.k, stack.statistics, stack.sums, stack.matrix, self.xp), []
+            algorithm, k, state = cast(AdafactorAlgorithm, self.algorithm), stack.k, stack.statistics
+            algorithm.advance(k, state, stack.sums, stack.matrix, self.xp)
+            if stack.slots[0].shard:
+                mean_row = stack.sums[2] + k["one_minus_beta2"] * k["epsilon"]
+            else:
+                mean_row = self.summed(stack, state["exp_avg_sq_row"], stack.axes[0]) / stack.matrix[0]
+            stack.factors, stack.sums = algorithm.factors(k, state, mean_row), []
         return [self.measured(stack, index) for index in stack.indices]
 
     def measured(self, stack: Stack, index: Index) -> Values:
@@ -353,7 +376,7 @@ class Portable:
             new = self.stepped(stack, index, weights, state)
             if keys is not None:
                 strip_keys = keys + number if number else keys
-                noise = rounding.noise_for(self.converted(new, xp.float32), strip_keys, *self.table, xp)
+                noise = rounding.noise_for(self.converted(new, xp.float32), strip_keys, self.table, xp)
             store("weights", index, weights, new, noise if stochastic else None)
             for role, values in state.items():
                 store(role, index, old_state[role], values, noise)

@@ -24,19 +24,19 @@ def mixed(bits: Values) -> Values:
 @cache
 def random_table(strip: int) -> Values:
     """Two rows of odd numbers, enough for the noise of a strip with this many elements."""
-    counters = np.arange(4 * SAMPLED + strip // WIDTH * 2, dtype=np.int32) * GOLDEN_RATIO
+    counters = np.arange(4 * SAMPLED + strip // WIDTH * 4, dtype=np.int32) * GOLDEN_RATIO
     return mixed(mixed(counters)).reshape(2, -1) | 1
 
 
-def noise_for(weights: Values, keys: Values, salts: Values, multipliers: Values, xp: Any) -> Values:
+def noise_for(weights: Values, keys: Values, table: tuple[Values, ...], xp: Any) -> Values:
     """16 uniform bits for each element of a stack: a hash for its row xor one for its column, in one full-size pass.
 
     They also depend on a sample of the float32 weights, which move even if the gradient stays the same.
     """
-    count, size = weights.shape[0], math.prod(weights.shape[1:])
+    (salts, multipliers), count, size = table, weights.shape[0], math.prod(weights.shape[1:])
     sample = weights.reshape(count, size)[:, :: size // SAMPLED | 1].view(xp.int32) >> 13
     keys = keys + (sample * salts[: sample.shape[1]]).sum(1, keepdims=True, dtype=xp.int32)
-    width = max(min(size, WIDTH), 1)
+    width = max(min(size, weights.shape[-1] if WIDTH // 2 <= weights.shape[-1] <= 2 * WIDTH else WIDTH), 1)
     used = width - size // -width
     lines = (salts[:used] ^ keys) * multipliers[:used] >> 16 & 0xFFFF
     noise = lines[:, width:, None] ^ lines[:, None, :width]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 
 from .._algorithms.base import FACTORED_ROLES, Named, Shape, Values
 from .._core.protocols import Entry
@@ -15,9 +16,9 @@ SHORT = 16  # a CPU's vector loops do badly along a last axis below this
 class Stack:
     """Its arrays have a first axis that counts its parameters. A large parameter is a stack of one, in strips."""
 
-    def __init__(self, entries: list[Entry], start: int, plain: Plain, strip: int, may_turn: bool) -> None:
+    def __init__(self, entries: list[Entry], plain: Plain, strip: int, may_turn: bool) -> None:
         self.slots, self.states = [entry[-1] for entry in entries], [entry[2] or {} for entry in entries]
-        self.count, self.place, slot = len(entries), slice(start, start + len(entries)), self.slots[0]
+        self.count, self.place, slot = len(entries), slice(0), self.slots[0]
         # By role, what each parameter has.
         self.members = {
             "weights": [plain(entry[0]) for entry in entries],
@@ -37,11 +38,12 @@ class Stack:
             for role, axis in zip(FACTORED_ROLES, reversed(self.axes), strict=False)
         }
         self.indices = list(strips(self.shape, max(strip, self.count)))
-        # The order in memory of the gradient's copy, the statistics and the update, if it is not the weights' own.
-        self.order = short_axes_first(self.shape) if may_turn and self.axes else None
-        self.order_back = tuple(map(self.order.index, sorted(self.order))) if self.order else ()
+        # How `moveaxis` gives the order in memory of the gradient's copy, the statistics and the update.
+        self.turn = short_axes_first(self.shape) if may_turn and self.axes else ()
         self.k: Named = {}
-        self.sums: list[Values] = []  # along each row, along each column, and a share of the mean row statistic
+        self.sums: list[
+            Values
+        ] = []  # along each row, along each column, and for a shard its share of the mean row statistic
         self.statistics: Named = {}  # the new ones
         self.factors: Named = {}
         self.views: Named = {}  # of a single parameter's arrays
@@ -50,12 +52,13 @@ class Stack:
         self.directions: list[tuple[Values, Named]] = []  # of its first strips, each with its new state
 
 
-def short_axes_first(shape: Shape) -> tuple[int, ...] | None:
-    """An order of the axes that has the short last ones first, if that leaves a long run."""
-    short = 2 if len(shape) > 3 and shape[-2] <= SHORT else 1
-    if shape[-1] >= SHORT // (3 - short) or math.prod(shape[-short:]) == 1 or math.prod(shape[1:-short]) < 4 * SHORT:
-        return None
-    return 0, *range(len(shape) - short, len(shape)), *range(1, len(shape) - short)
+def short_axes_first(shape: Shape) -> tuple[Shape, ...]:
+    """Only if that leaves a long run. A single axis must be shorter, since it costs torch less."""
+    axes = tuple(range(len(shape)))
+    short, limit = (2, SHORT) if len(shape) > 3 and shape[-2] <= SHORT else (1, SHORT // 2)
+    if shape[-1] >= limit or math.prod(shape[-short:]) == 1 or math.prod(shape[1:-short]) < 4 * SHORT:
+        return ()
+    return (0, *axes[-short:], *axes[1:-short]), axes
 
 
 def stacked(entries: list[Entry], plain: Plain, strip: int, may_turn: bool) -> list[Stack]:
@@ -64,12 +67,31 @@ def stacked(entries: list[Entry], plain: Plain, strip: int, may_turn: bool) -> l
         weights, grad, *_, slot = entry
         is_alone = slot.shard or math.prod(grad.shape) > MOST_STACKED
         kinds.setdefault(slot if is_alone else (grad.shape, weights.dtype, grad.dtype), []).append(entry)
-    stacks, start, room = [], 0, strip
+    stacks = []
     for own in kinds.values():
         most = max(strip // max(math.prod(own[0][1].shape), 1), 1)
-        stacks += [Stack(own[at : at + most], start + at, plain, strip, may_turn) for at in range(0, len(own), most)]
-        start += len(own)
-    for stack in sorted(stacks, key=lambda stack: stack.size):  # small ones gain the most from the room
-        if stack.count * stack.size <= room:
-            stack.keeps, room = True, room - stack.count * stack.size
+        stacks += [Stack(own[first : first + most], plain, strip, may_turn) for first in range(0, len(own), most)]
     return stacks
+
+
+def lined_up(stacks: list[Stack], room: int) -> list[Stack]:
+    """Gives each its place in a backend's vectors, and the smallest ones room for this many elements."""
+    for stack, end in zip(stacks, accumulate(stack.count for stack in stacks), strict=True):
+        stack.place = slice(end - stack.count, end)
+    for stack in sorted(stacks, key=lambda stack: stack.size):
+        room -= stack.count * stack.size
+        stack.keeps = room >= 0 and len(stack.indices) == 1
+    return stacks
+
+
+def waves(stacks: list[Stack], limit: int) -> list[list[Stack]]:
+    """Runs of at most `limit` elements, or of one stack."""
+    runs: list[list[Stack]] = []
+    room = -1
+    for stack in stacks:
+        if room < stack.count * stack.size:
+            runs.append([])
+            room = limit
+        runs[-1].append(stack)
+        room -= stack.count * stack.size
+    return runs

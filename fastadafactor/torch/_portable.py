@@ -20,7 +20,8 @@ from ._tensors import has_own_memory, moved, real
 # In elements. A strip that fits a CPU's cache is too small to keep a GPU busy.
 HOST_STRIP, DEVICE_STRIP = 1 << 20, 1 << 22
 # A norm along such rows spares a temporary. Along longer ones it drifts, and along shorter ones it is slow.
-NORMED_WIDTHS = range(32, 8193)
+NORMED_WIDTHS = range(128, 8193)
+BLOCKS = 8  # of rows, whose columns are summed apart
 KEPT_BLOCK = 24 << 20  # bytes
 WITH_STREAMS = ("cuda", "xpu")
 
@@ -29,6 +30,14 @@ WITH_STREAMS = ("cuda", "xpu")
 def keep_freed_strips() -> None:
     """glibc keeps free memory up to twice the largest block that it has freed. Beyond that, each strip would fault."""
     torch.empty(KEPT_BLOCK, dtype=torch.uint8, device="cpu")
+
+
+def norms(values: Tensor) -> Tensor:
+    """Far fewer numbers, with the same sum of squares."""
+    if values.shape[-1] in NORMED_WIDTHS:
+        return torch.linalg.vector_norm(values, dim=-1)
+    flat, even = values.reshape(-1), values.numel() // 1024 * 1024
+    return torch.cat([torch.linalg.vector_norm(flat[:even].view(-1, 1024), dim=-1), flat[even:]])[None]
 
 
 def listed(vector: Tensor) -> list[float]:
@@ -55,7 +64,7 @@ class Outcomes:
 
 
 class PortableTensors(Portable):
-    xp, boolean = torch, torch.bool
+    xp = torch
 
     def __init__(self, algorithm: Algorithm, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(algorithm, dtype)
@@ -88,9 +97,6 @@ class PortableTensors(Portable):
         is_staged = self.device.type in WITH_STREAMS
         return torch.tensor(values, dtype=dtype, device="cpu").to(self.device, non_blocking=is_staged)
 
-    def turned(self, array: Values, order: tuple[int, ...]) -> Values:
-        return array.permute(order)
-
     def packed(self, array: Values) -> Values:
         return array.contiguous()
 
@@ -103,21 +109,20 @@ class PortableTensors(Portable):
     def put_each(self, targets: list[Values], values: Values) -> None:
         torch._foreach_copy_(targets, values.to(targets[0].dtype).unbind())
 
-    def fill_each(self, scalars: list[Values], vector: Values) -> None:
-        if not self.on_host:
-            return self.put_each(scalars, vector)
-        for scalar, value in zip(scalars, vector.tolist(), strict=True):
-            scalar.fill_(value)
+    def sums_along(self, values: Values, axis: int) -> Values:
+        rows = values.shape[1]
+        if not (self.on_host and values.ndim == 3 and axis == 1 and rows >= 8 * BLOCKS and values.shape[2] > 1):
+            return values.sum(axis, keepdim=True)
+        # torch would share the columns among its threads, and each would read rows that are in another's cache.
+        even = rows - rows % BLOCKS
+        sums = (values if even == rows else values[:, :even]).reshape(BLOCKS, even // BLOCKS, -1).sum(1)
+        return (sums if even == rows else torch.cat([sums, values[0, even:]])).sum(0).view(1, 1, -1)
 
     def square_sums(self, stack: Stack, values: Values) -> Values:
         if not stack.is_small:
             if not values.is_contiguous():  # into the order of its memory
                 values = values.permute(0, *sorted(range(1, values.ndim), key=values.stride, reverse=True))
-            width = values.shape[-1]
-            if width not in NORMED_WIDTHS and (width := math.gcd(values.numel(), 4096)) in NORMED_WIDTHS:
-                values = values.reshape(1, -1, width)
-            if width in NORMED_WIDTHS:
-                values = torch.linalg.vector_norm(values, dim=-1)
+            values = norms(values)
         return super().square_sums(stack, values)
 
     def report(self, outcomes: Values) -> Skips | LaterSkips:

@@ -301,6 +301,28 @@ def test_a_parameter_steps_alike_whichever_share_its_stack(portable, kind, dtype
     assert_equal(run(True), run(False))
 
 
+@pytest.mark.parametrize(("kind", "options"), [(Adafactor, {}), (Adafactor, {"beta1": 0.9}), (ft.Lamb, {})])
+def test_an_update_that_is_kept_equals_one_that_is_computed_again(portable, monkeypatch, kind, options):
+    def run():
+        optimizer = kind(parameters(shapes=[(90, 70), (9001,), (70, 8, 3, 3), (7,)]), lr=0.1, **options)
+        return train(optimizer, [1, 2]), optimizer.state_dict()["state"]
+
+    kept = run()
+    monkeypatch.setattr("fastadafactor._backends.portable.MOST_KEPT", 0)
+    assert_equal(run(), kept)
+
+
+@pytest.mark.parametrize("shape", [(70, 40, 3, 3), (300, 70, 2), (9000, 4), (70, 600, 1, 1), (1001, 41), (40001,)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_awkward_layouts_follow_transformers_in_float64(shape, transposed):
+    def run(kind):
+        (param,) = parameters(torch.float64, [shape])
+        param.data = param.data.transpose(0, -1).contiguous().transpose(0, -1) if transposed else param.data
+        return train(kind([param], beta1=0.9, weight_decay=0.1), [1, 2, 3])
+
+    assert_same_update(run(Adafactor), run(Theirs), parameters(torch.float64, [shape]), 1e-10)
+
+
 def test_float64_on_the_cpu_does_not_wait_for_a_device_listed_before_it():
     remote, (own,) = torch.nn.Parameter(torch.empty(3, device="meta")), parameters(torch.float64, [(3,)])
     remote.grad, own.grad, before = torch.empty_like(remote), torch.ones_like(own), own.detach().clone()
