@@ -62,7 +62,11 @@ def plus(base: Values, first: Values, second: Values, times: float = 1.0, *, in_
 
 def average(k: Named, name: str, old: Values, sample: Values, times: Values = 1.0) -> Values:
     """The moving average, after it has seen sample * times. It is written over `old` if `k` says "in_place"."""
-    new, take = old.__imul__(k[name]) if k.get("in_place") else old * k[name], k[f"one_minus_{name}"]
+    new, take = old, k[f"one_minus_{name}"]
+    if k.get("in_place"):
+        new *= k[name]
+    else:
+        new = new * k[name]
     if isinstance(times, float):
         return plus(new, sample, take, times, in_place=True)
     if isinstance(take, float):
@@ -158,7 +162,7 @@ class Algorithm:
                 parts[key] = Part(role, shape, self.options["state_dtype"] or wide)
         return parts
 
-    # The formula, for the portable backend. It replaces entries of `state`, by role, and writes only to its own arrays.
+    # The formula, for the portable backend. It replaces entries of `state`, by role. Only `average` writes over them.
 
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
         raise NotImplementedError

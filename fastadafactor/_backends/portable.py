@@ -232,7 +232,7 @@ class Portable:
         """Of the seed, the parameter and the step; and of the gradient, or each new optimizer would replay them."""
         vp, seed = self.vp, self.algorithm.options["seed"]
         converted = np.asarray if self.on_host else self.converted
-        self.table = tuple(self.converted(rounding.random_table(self.strip), self.xp.int32))
+        self.table = self.converted(rounding.random_table(self.strip), self.xp.int32)
         keys = converted([hash((seed, slot.stream, slot.first_index)) % 2**31 for slot in self.slots], vp.int32)
         for data in (self.steps, self.sums["grad"]):
             keys = rounding.mixed(keys + converted(data, vp.float32).view(vp.int32))

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .._algorithms.base import Values, plus
 
@@ -24,23 +25,27 @@ def mixed(bits: Values) -> Values:
 @cache
 def random_table(strip: int) -> Values:
     """Two rows of odd numbers, enough for the noise of a strip with this many elements."""
-    counters = np.arange(4 * SAMPLED + strip // WIDTH * 4, dtype=np.int32) * GOLDEN_RATIO
+    counters = np.arange(1, 8 * (WIDTH + strip // WIDTH) + 1, dtype=np.int32) * GOLDEN_RATIO
     return mixed(mixed(counters)).reshape(2, -1) | 1
 
 
-def noise_for(weights: Values, keys: Values, table: tuple[Values, ...], xp: Any) -> Values:
-    """16 uniform bits for each element of a stack: a hash for its row xor one for its column, in one full-size pass.
+def noise_for(weights: Values, keys: Values, table: Values, xp: Any) -> Values:
+    """16 uniform bits for each element of a stack: a hash for its column xor one for its diagonal, in one pass.
 
     They also depend on a sample of the float32 weights, which move even if the gradient stays the same.
     """
-    (salts, multipliers), count, size = table, weights.shape[0], math.prod(weights.shape[1:])
+    count, size = weights.shape[0], math.prod(weights.shape[1:])
     sample = weights.reshape(count, size)[:, :: size // SAMPLED | 1].view(xp.int32) >> 13
-    keys = keys + (sample * salts[: sample.shape[1]]).sum(1, keepdims=True, dtype=xp.int32)
+    keys = keys + (sample * table[0, : sample.shape[1]]).sum(1, keepdims=True, dtype=xp.int32)
     width = max(min(size, weights.shape[-1] if WIDTH // 2 <= weights.shape[-1] <= 2 * WIDTH else WIDTH), 1)
-    used = width - size // -width
-    lines = (salts[:used] ^ keys) * multipliers[:used] >> 16 & 0xFFFF
-    noise = lines[:, width:, None] ^ lines[:, None, :width]
-    return (noise.reshape(count, -1)[:, :size] if size % width else noise).reshape(weights.shape)
+    rows = max(-(size // -width), 1)
+    used = 2 * (width + rows - 1)
+    lines = (table[0, :used] ^ keys) * table[1, :used] >> 16 & 0xFFFF
+    # With a hash for each row instead, any two rows would round alike. With a slope of 1, torch would transpose.
+    rest = lines[:, width:]
+    diagonals = sliding_window_view(rest, width, 1)[:, ::2] if xp is np else rest.unfold(1, width, 2)
+    noise = diagonals ^ lines[:, None, :width]
+    return (noise if rows * width == size else noise.reshape(count, -1)[:, :size]).reshape(weights.shape)
 
 
 def rounded(values: Values, to_float16: bool, noise: Values, xp: Any) -> Values:
