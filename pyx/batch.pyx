@@ -237,17 +237,20 @@ cdef class Batch:
         self.last_device = <int64_t>exported.device_type << 32 | <uint32_t>exported.device_id
         if self.wanted_device and self.last_device != self.wanted_device:
             return False
-        if not describe_tensor(view, &exported) or value.is_neg():  # DLPack hides a lazy negation
+        if not describe_tensor(view, &exported):
             return False
         seen = <Seen>slot.seen[operand]
-        if seen is None or seen.tensor is not value or seen.data != view.data:
-            seen = Seen.__new__(Seen)
-            seen.tensor, seen.data = value, view.data
-            seen.storage, seen.offset = value.untyped_storage(), value.storage_offset()
-            if operand != GRADIENT:  # which is new at each step
-                slot.seen[operand] = seen if not self.watches and seen.storage.nbytes() <= SMALL_STORAGE else None
-        self.owners.append(seen)
-        return lies_within(view, seen.offset, seen.storage)
+        cdef bint is_known = seen is not None and seen.tensor is value and seen.data == view.data
+        if (operand == WEIGHTS or not is_known) and value.is_neg():  # DLPack hides a lazy negation
+            return False
+        storage = seen.storage if is_known else value.untyped_storage()
+        cdef size_t offset = seen.offset if is_known else value.storage_offset(), held = storage.nbytes()
+        if not is_known and operand != GRADIENT:  # which is new at each step
+            seen = slot.seen[operand] = Seen.__new__(Seen) if not self.watches and held <= SMALL_STORAGE else None
+            if seen is not None:
+                seen.tensor, seen.data, seen.storage, seen.offset = value, view.data, storage, offset
+        self.owners.append(storage)
+        return lies_within(view, offset, held)
 
     cdef bint append(self, tuple entry, bint checked) except -1:
         param, grad, state, algorithm, given_slot = entry
@@ -336,6 +339,7 @@ cdef class Batch:
         cdef View view
         cdef int operand, lost_axis
         cdef int by_slice[<int>MAX_AXES]
+        cdef const int* own_order
         cdef float steps
         job.step = 1
         if job.abreast:  # the statistics still lie slice by slice
@@ -357,7 +361,8 @@ cdef class Batch:
             lost_axis = slot.axes[1] if operand == EXP_AVG_SQ_ROW else slot.axes[0] if operand == EXP_AVG_SQ_COL else -1
             if view.rank != 0 if operand >= RMS else not take_shape(&view, weights, lost_axis):
                 return False
-            bind(&job.operands[operand], &view, <const int*>by_slice if job.abreast and lost_axis >= 0 else order, self.owners)
+            own_order = <const int*>by_slice if job.abreast and lost_axis >= 0 else order
+            bind(&job.operands[operand], &view, own_order, self.owners)
             if operand == STEP and not self.watches:
                 memcpy(&steps, view.data, sizeof(float))
                 if not 0 <= steps < 9007199254740991:

@@ -3,10 +3,12 @@
 from axes cimport Run, inner_stride, run_at
 from dtype cimport F32, item_size
 from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memset
 from rounding cimport next_counter, noise_counter, noise_from, sum_bits, uvec
 from steps.job cimport Job, Operand, Settings
 from steps.names cimport OPERANDS, WEIGHTS
 from steps.sample cimport SAMPLE_RUN, SAMPLE_SIZE, sampled_index
+from steps.squares cimport fetch
 from strided cimport copy_items
 from vec cimport LANES, load, splat
 
@@ -19,26 +21,33 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
     return x ^ x >> 31
 
 
+cdef inline void gather_run(const Operand* weights, Py_ssize_t start, Py_ssize_t count, char* out) noexcept nogil:
+    cdef Py_ssize_t size = item_size(weights.dtype), stride = inner_stride(weights.axes) if weights.axes else size, i = 0
+    cdef Run run
+    memset(out, 0, 4 * SAMPLE_RUN)
+    while i < count:
+        run = run_at(weights.axes, start + i, start + count) if weights.axes else Run(start * size, count)
+        copy_items(weights.data + run.offset, stride, out + i * size, size, run.length, size, False)
+        i += run.length
+
+
 cdef inline uint32_t hash_weights(const Operand* weights) noexcept nogil:
-    """Of their sample, in any layout. A sample is its own sample."""
+    """Of their sample's bytes, in any layout. A sample is its own sample."""
     cdef char gathered[4 * SAMPLE_RUN]
     cdef const char* data
-    cdef Py_ssize_t size = item_size(weights.dtype), taken, start, count, i
+    cdef Py_ssize_t size = item_size(weights.dtype), sampled = min(weights.size, <Py_ssize_t>SAMPLE_SIZE), taken, start, i
     cdef uvec counter = noise_counter(0, 0, 1), total = counter
-    cdef Run run
-    for taken from 0 <= taken < min(weights.size, <Py_ssize_t>SAMPLE_SIZE) by SAMPLE_RUN:
-        start, count, i = sampled_index(taken, weights.size), min(weights.size - taken, <Py_ssize_t>SAMPLE_RUN), 0
-        data = &gathered[0] if weights.axes else weights.data + start * size
-        while weights.axes and i < count:
-            run = run_at(weights.axes, start + i, start + count)
-            copy_items(
-                weights.data + run.offset, inner_stride(weights.axes), gathered + i * size, size, run.length, size,
-                False,
-            )
-            i += run.length
-        for i from 0 <= i < count by LANES:
+    for taken from 0 <= taken < sampled by SAMPLE_RUN:  # so that the cache misses overlap
+        fetch(weights.data + sampled_index(taken, weights.size) * size, weights.dtype, SAMPLE_RUN + 1)
+    for taken from 0 <= taken < sampled by SAMPLE_RUN:
+        start = sampled_index(taken, weights.size)
+        data = weights.data + start * size
+        if weights.axes or sampled - taken < SAMPLE_RUN:
+            gather_run(weights, start, min(sampled - taken, <Py_ssize_t>SAMPLE_RUN), gathered)
+            data = gathered
+        for i from 0 <= i < SAMPLE_RUN * size // 4 by LANES:
             # One round would be linear, and small moves of the weights would then often cancel.
-            total += noise_from(noise_from(counter, load(data, weights.dtype, i, count - i)), splat(0))
+            total += noise_from(noise_from(counter, load(data, F32, i, LANES)), splat(0))
             counter = next_counter(counter, 1)
     return sum_bits(total)
 

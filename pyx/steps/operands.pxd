@@ -62,13 +62,13 @@ cdef inline bint describe_tensor(View* view, const DLTensor* exported) noexcept:
     return view.dtype != UNSUPPORTED
 
 
-cdef inline bint lies_within(const View* view, size_t offset, storage) except -1:
-    """DLPack does not notice a storage that was freed or has shrunk. `offset` is in elements."""
+cdef inline bint lies_within(const View* view, size_t offset, size_t held) noexcept:
+    """DLPack does not notice a storage that was freed or has shrunk. `offset` is in elements, `held` in bytes."""
     cdef int size = item_size(view.dtype)
     cdef Extent extent = strided_extent(view.data, size, view.rank, view.shape, view.strides)
     if extent.low == extent.high:
         return True
-    return extent.low > offset * size and offset * size + extent.high - extent.low <= <size_t>storage.nbytes()
+    return extent.low > offset * size and offset * size + extent.high - extent.low <= held
 
 
 cdef inline bint take_shape(View* view, const View* whole, int lost_axis) noexcept:

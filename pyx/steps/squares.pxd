@@ -215,8 +215,14 @@ cdef inline void sum_as(int dtype, int how, Panel panel, Sums sums) noexcept nog
 
 
 cdef inline void sum_any_dtype(int how, const Panel* panel, const Sums* sums) noexcept nogil:
+    cdef Panel unscaled = panel[0]
+    unscaled.scale = 1
     if panel.dtype == F32:
         sum_as(F32, how, panel[0], sums[0])
+    elif panel.dtype == F16 and panel.scale == 1:  # 16 bits are bound by arithmetic, so they save this product
+        sum_as(F16, how, unscaled, sums[0])
+    elif panel.dtype == BF16 and panel.scale == 1:
+        sum_as(BF16, how, unscaled, sums[0])
     elif panel.dtype == F16:
         sum_as(F16, how, panel[0], sums[0])
     elif panel.dtype == BF16:
