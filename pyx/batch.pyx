@@ -237,12 +237,10 @@ cdef class Batch:
         self.last_device = <int64_t>exported.device_type << 32 | <uint32_t>exported.device_id
         if self.wanted_device and self.last_device != self.wanted_device:
             return False
-        if not describe_tensor(view, &exported):
+        if not describe_tensor(view, &exported) or value.is_neg():  # DLPack hides a lazy negation
             return False
         seen = <Seen>slot.seen[operand]
         cdef bint is_known = seen is not None and seen.tensor is value and seen.data == view.data
-        if (operand == WEIGHTS or not is_known) and value.is_neg():  # DLPack hides a lazy negation
-            return False
         storage = seen.storage if is_known else value.untyped_storage()
         cdef size_t offset = seen.offset if is_known else value.storage_offset(), held = storage.nbytes()
         if not is_known and operand != GRADIENT:  # which is new at each step

@@ -9,7 +9,7 @@ from slots cimport BETA1
 from steps.job cimport Job, Operand, Totals
 from steps.names cimport EXP_AVG, GRADIENT
 from steps.squares cimport CHUNK, STREAM_AHEAD, fetch, next_turn
-from vec cimport LANES, element, first_lanes, load, madd, splat, store, sum_lanes, vec, vmin
+from vec cimport LANES, element, first_lanes, load, madd, prefetch, splat, store, sum_lanes, vec, vmin
 
 cdef struct Rectangle:
     Py_ssize_t start, height, width, stride
@@ -113,6 +113,8 @@ cdef inline WeightSquares update_rows(Updater updater, Rectangle place) noexcept
             end = min(j + CHUNK, place.width)
             while j + 2 * LANES <= end:
                 fetch(element(updater.weights.data, dtype, start + j + updater.ahead), dtype, 2 * LANES)
+                if updater.writes and dtype != F32:  # whose shorter arithmetic lets its loads run ahead
+                    prefetch(element(updater.grad.data, updater.grad.dtype, start + j + updater.ahead))
                 update_vector(updater, start, j, LANES, &walk, counter, &even)
                 counter = next_counter(counter, 1)
                 update_vector(updater, start, j + LANES, LANES, &walk, counter, &odd)

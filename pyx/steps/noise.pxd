@@ -22,7 +22,8 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
 
 
 cdef inline void gather_run(const Operand* weights, Py_ssize_t start, Py_ssize_t count, char* out) noexcept nogil:
-    cdef Py_ssize_t size = item_size(weights.dtype), stride = inner_stride(weights.axes) if weights.axes else size, i = 0
+    cdef Py_ssize_t size = item_size(weights.dtype), stride = inner_stride(weights.axes) if weights.axes else size
+    cdef Py_ssize_t i = 0
     cdef Run run
     memset(out, 0, 4 * SAMPLE_RUN)
     while i < count:
@@ -35,7 +36,8 @@ cdef inline uint32_t hash_weights(const Operand* weights) noexcept nogil:
     """Of their sample's bytes, in any layout. A sample is its own sample."""
     cdef char gathered[4 * SAMPLE_RUN]
     cdef const char* data
-    cdef Py_ssize_t size = item_size(weights.dtype), sampled = min(weights.size, <Py_ssize_t>SAMPLE_SIZE), taken, start, i
+    cdef Py_ssize_t size = item_size(weights.dtype), sampled = min(weights.size, <Py_ssize_t>SAMPLE_SIZE)
+    cdef Py_ssize_t taken, start, i
     cdef uvec counter = noise_counter(0, 0, 1), total = counter
     for taken from 0 <= taken < sampled by SAMPLE_RUN:  # so that the cache misses overlap
         fetch(weights.data + sampled_index(taken, weights.size) * size, weights.dtype, SAMPLE_RUN + 1)
