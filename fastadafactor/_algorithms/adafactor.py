@@ -15,6 +15,11 @@ FLOOR = 1e-30  # MindSpore's, on the statistics and on the update's denominator
 UNIT = 2.0**32
 
 
+def inverse_root(values: Values) -> Values:
+    """A CPU's power is the quicker. A device's may round by an element's place, and so by what shares its stack."""
+    return values**-0.5 if getattr(values, "is_cpu", True) else values.rsqrt()
+
+
 def statistic(k: Named, old: Values, sample: Values, times: Values) -> Values:
     new = average(k, "beta2", old, sample, times)
     new += k["one_minus_beta2"] * k["epsilon"]
@@ -88,11 +93,11 @@ class AdafactorAlgorithm(Algorithm):
         columns = statistic(k, state["exp_avg_sq_col"], sums[1], 1 / shape[0])
         state["exp_avg_sq_col"] = xp.clip(columns, k.get("floor", FLOOR), None, out=columns)
 
-    def factors(self, k: Named, state: Named, mean_row: Values) -> Named:
+    def factors(self, k: Named, state: Named, mean_row: Values, xp: Any) -> Named:
         """For `direction`, from the new statistics."""
-        rows = state["exp_avg_sq_row"] ** -0.5
-        rows *= mean_row.clip(min=k["mean_floor"]) ** 0.5 / UNIT
-        return {"row_factor": rows, "column_factor": state["exp_avg_sq_col"] ** -0.5}
+        rows = inverse_root(state["exp_avg_sq_row"])
+        rows *= xp.sqrt(mean_row.clip(min=k["mean_floor"])) / UNIT
+        return {"row_factor": rows, "column_factor": inverse_root(state["exp_avg_sq_col"])}
 
     def direction(self, k: Named, weights: Values, grad: Values, state: Named, xp: Any) -> Values:
         floor = k.get("floor", FLOOR)
@@ -100,7 +105,7 @@ class AdafactorAlgorithm(Algorithm):
             factor = k["row_factor"] * k["column_factor"]
         else:
             squares = state["exp_avg_sq"] = statistic(k, state["exp_avg_sq"], grad, grad)
-            factor = xp.clip(squares, floor, None, out=squares) ** -0.5
+            factor = inverse_root(xp.clip(squares, floor, None, out=squares))
             factor *= 1 / UNIT
         if "row_factor" in k or floor**-0.5 > k["max_factor"]:
             xp.clip(factor, None, k["max_factor"] / UNIT, out=factor)

@@ -326,7 +326,7 @@ class Portable:
                 mean_row = stack.sums[2] + k["one_minus_beta2"] * k["epsilon"]
             else:
                 mean_row = self.summed(stack, state["exp_avg_sq_row"], stack.axes[0]) / stack.matrix[0]
-            stack.factors, stack.sums = algorithm.factors(k, state, mean_row), []
+            stack.factors, stack.sums = algorithm.factors(k, state, mean_row, self.xp), []
         return [self.measured(stack, index) for index in stack.indices]
 
     def measured(self, stack: Stack, index: Index) -> Values:
