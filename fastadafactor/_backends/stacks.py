@@ -41,9 +41,7 @@ class Stack:
         # How `moveaxis` gives the order in memory of the gradient's copy, the statistics and the update.
         self.turn = short_axes_first(self.shape) if may_turn and self.axes else ()
         self.k: Named = {}
-        self.sums: list[
-            Values
-        ] = []  # along each row, along each column, and for a shard its share of the mean row statistic
+        self.sums: list[Values] = []  # along rows, along columns, and a shard's share of the mean row statistic
         self.statistics: Named = {}  # the new ones
         self.factors: Named = {}
         self.views: Named = {}  # of a single parameter's arrays

@@ -15,6 +15,7 @@ from .._algorithms.base import Algorithm, Values
 from .._backends.portable import Portable
 from .._backends.stacks import Stack
 from .._core.protocols import LaterSkips, Skips
+from ._streams import WITH_STREAMS
 from ._tensors import has_own_memory, moved, real
 
 # In elements. A strip that fits a CPU's cache is too small to keep a GPU busy.
@@ -23,7 +24,6 @@ HOST_STRIP, DEVICE_STRIP = 1 << 20, 1 << 22
 NORMED_WIDTHS = range(128, 8193)
 BLOCKS = 8  # of rows, whose columns are summed apart
 KEPT_BLOCK = 24 << 20  # bytes
-WITH_STREAMS = ("cuda", "xpu")
 
 
 @cache
