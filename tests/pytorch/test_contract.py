@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 from torch.utils.dlpack import to_dlpack
 
+from fastadafactor import _native
 from fastadafactor.torch import Adafactor, AdamW, Lamb, _front, optim
 
 from .support import (
@@ -310,6 +311,7 @@ def test_flushing_subnormals_gives_the_same_bits_on_any_thread_count():
         assert_equal(run(3), run(1))
     finally:
         torch.set_flush_denormal(False)
+        _native.pool.stop()  # a thread that started meanwhile would go on flushing, in later tests
         torch.set_num_threads(threads)
 
 
