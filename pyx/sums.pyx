@@ -190,9 +190,10 @@ cdef inline Py_ssize_t short_runs_at(const Axes* axes, Range left, Py_ssize_t le
     return min(BATCH, (left.stop - left.start) // length, outer - left.start // length % outer)
 
 
-cdef inline void sum_runs(const Job* job, int dtype, Range kept, Range reduced, Py_ssize_t part) noexcept nogil:
+cdef inline void sum_runs(
+    const Job* job, int dtype, double* totals, Range kept, Range reduced, Py_ssize_t part
+) noexcept nogil:
     """The innermost axis is reduced."""
-    cdef double totals[TILE_RUNS]
     cdef Py_ssize_t count = kept.stop - kept.start, stride = inner_stride(&job.kept), runs, done, first, i
     cdef const char* x
     cdef Run run, outputs
@@ -222,10 +223,9 @@ cdef inline void sum_runs(const Job* job, int dtype, Range kept, Range reduced, 
 
 
 cdef inline void sum_columns(
-    const Job* job, int dtype, Range kept, Range columns, Range reduced, Py_ssize_t part
+    const Job* job, int dtype, double* totals, Range kept, Range columns, Range reduced, Py_ssize_t part
 ) noexcept nogil:
     """The innermost axis is kept."""
-    cdef double totals[TILE_COLUMNS + LANES]
     cdef Py_ssize_t width = columns.stop - columns.start, stride = inner_stride(&job.reduced), fold = 1
     cdef Py_ssize_t rows = min(inner_size(&job.reduced), reduced.stop - reduced.start), output, row, left, size, i
     cdef const char* first
@@ -257,16 +257,15 @@ cdef inline void sum_columns(
         emit(job, part, output * job.columns + columns.start, totals, width)
 
 
-cdef inline void sum_tile(const Job* job, int dtype, Py_ssize_t index) noexcept nogil:
+cdef inline void sum_tile(const Job* job, int dtype, double* totals, Py_ssize_t index) noexcept nogil:
     cdef Py_ssize_t part = index // job.column_tiles % job.parts
     cdef Range kept = nth_range(index // job.column_tiles // job.parts, job.kept_per_task, job.kept.elements)
     cdef Range reduced = nth_range(part, job.reduced_per_task, job.reduced.elements)
+    cdef Range columns = nth_range(index % job.column_tiles, job.columns_per_task, job.columns)
     if job.columns == 1:
-        sum_runs(job, dtype, kept, reduced, part)
+        sum_runs(job, dtype, totals, kept, reduced, part)
     else:
-        sum_columns(
-            job, dtype, kept, nth_range(index % job.column_tiles, job.columns_per_task, job.columns), reduced, part
-        )
+        sum_columns(job, dtype, totals, kept, columns, reduced, part)
 
 
 cdef inline int access(const Job* job) noexcept nogil:
@@ -275,14 +274,15 @@ cdef inline int access(const Job* job) noexcept nogil:
 
 cdef void sum_task(const void* shared, Py_ssize_t index) noexcept nogil:
     cdef const Job* job = <const Job*>shared
+    cdef double totals[TILE_COLUMNS + LANES]
     if access(job) == F32:
-        sum_tile(job, F32, index)
+        sum_tile(job, F32, totals, index)
     elif access(job) == F16:
-        sum_tile(job, F16, index)
+        sum_tile(job, F16, totals, index)
     elif access(job) == BF16:
-        sum_tile(job, BF16, index)
+        sum_tile(job, BF16, totals, index)
     else:
-        sum_tile(job, GATHERED, index)
+        sum_tile(job, GATHERED, totals, index)
 
 
 cdef void combine_task(const void* shared, Py_ssize_t index) noexcept nogil:

@@ -1,5 +1,6 @@
 """Stochastic rounding in array operations, with noise that is hashed on the device and needs no value from the host."""
 
+import itertools
 import math
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ from .._algorithms.base import Values, plus
 
 GOLDEN_RATIO = 0x9E3779B9 - 2**32  # as int32, like all that follows
 WIDTH = 1024
-SAMPLED = 2048  # about this many weights of a strip go into its noise
+SAMPLED = 2048  # at most this many weights of a strip go into its noise
 SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 LARGEST_BFLOAT16_NAN = 0x7FFF0000
 
@@ -35,7 +36,9 @@ def noise_for(weights: Values, keys: Values, table: Values, xp: Any) -> Values:
     They also depend on a sample of the float32 weights, which move even if the gradient stays the same.
     """
     count, size = weights.shape[0], math.prod(weights.shape[1:])
-    sample = weights.reshape(count, size)[:, :: size // SAMPLED | 1].view(xp.int32) >> 13
+    # With a common factor, the sample would keep to a few columns.
+    stride = next(step for step in itertools.count(size // SAMPLED + 1) if math.gcd(step, size) == 1)
+    sample = weights.reshape(count, size)[:, ::stride].view(xp.int32) >> 13
     keys = keys + (sample * table[0, : sample.shape[1]]).sum(1, keepdims=True, dtype=xp.int32)
     width = max(min(size, weights.shape[-1] if WIDTH // 2 <= weights.shape[-1] <= 2 * WIDTH else WIDTH), 1)
     rows = max(-(size // -width), 1)

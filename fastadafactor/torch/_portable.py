@@ -76,7 +76,7 @@ class PortableTensors(Portable):
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        with torch.no_grad(), np.errstate(all="ignore"):
+        with torch.no_grad(), torch._C._DisableAutocast(), np.errstate(all="ignore"):
             yield
 
     def plain(self, array: Values) -> Values:

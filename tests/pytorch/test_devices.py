@@ -24,6 +24,7 @@ from .support import (
     set_gradients,
     settle,
     train,
+    use_portable,
     wide,
 )
 
@@ -231,6 +232,26 @@ def test_portable_rounding_keeps_small_updates_across_restarts(portable, dtype):
     assert (param[30:-1].float() - 0.9).abs().max() < 0.1
     assert param[30:-1].float().mean().item() == pytest.approx(0.9, abs=2e-3)
     np.testing.assert_array_equal(wide([param[-1, -3:]])[0], [np.nan, np.inf, -np.inf])
+
+
+@pytest.mark.parametrize("width", [32, 33, 35])
+def test_portable_rounding_is_not_keyed_on_one_column(monkeypatch, width):
+    use_portable(monkeypatch.setattr, 1 << 20)
+    param = torch.nn.Parameter(torch.ones(2048 - (width == 32), width, dtype=torch.bfloat16))
+    param.grad = torch.ones_like(param)
+    param.grad[:, 0] = 0
+    for _ in range(200):
+        SGD([param], lr=1e-4).step()
+    assert (param[:, 1:] == 1).float().mean() < 0.02  # (1 - 1e-4 * 256) ** 200 is 0.006
+
+
+@every_class
+@pytest.mark.parametrize(("dtype", "cast"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_autocast_does_not_reach_the_portable_step(portable, kind, dtype, cast):
+    inside, outside = (kind(parameters(dtype, [(4, 4), (4, 4), (70, 90)]), lr=0.1) for _ in range(2))
+    with torch.autocast("cpu", cast):
+        train(inside, [1, 2])
+    assert_equal(inside.param_groups[0]["params"], train(outside, [1, 2]))
 
 
 def test_a_bfloat16_second_moment_decays_on_the_portable_backend(portable):
