@@ -64,9 +64,8 @@ cdef inline void copy_rows(
         copy_bytes(dense + i * dense_pitch, tile + i * pitch, pitch, to_dense)
 
 
-cdef inline void copy_tile(const Copy* copy, int size, Py_ssize_t index) noexcept nogil:
+cdef inline void copy_tile(const Copy* copy, int size, char* tile, Py_ssize_t index) noexcept nogil:
     # The tile passes through a buffer, since lines a power of two apart evict one another.
-    cdef char tile[8 * COPY_TILE]
     cdef char* lines[SQUARE_BYTES]
     cdef char* tile_rows[SQUARE_BYTES]
     cdef Py_ssize_t outer = index // copy.column_tiles // copy.row_tiles, width = copy.columns.elements
@@ -102,21 +101,22 @@ cdef inline void copy_tile(const Copy* copy, int size, Py_ssize_t index) noexcep
         copy_rows(dense, width * size, tile, pitch, height, True)
 
 
-cdef inline void copy_part(const Copy* copy, int size, Py_ssize_t index) noexcept nogil:
+cdef inline void copy_part(const Copy* copy, int size, char* tile, Py_ssize_t index) noexcept nogil:
     if copy.rows.elements == 1:
         copy_runs(copy, size, index)
     else:
-        copy_tile(copy, size, index)
+        copy_tile(copy, size, tile, index)
 
 
 cdef inline void copy_task(const void* job, Py_ssize_t index) noexcept nogil:
     cdef const Copy* copy = <const Copy*>job
+    cdef char tile[8 * COPY_TILE]
     if copy.item_size == 2:
-        copy_part(copy, 2, index)
+        copy_part(copy, 2, tile, index)
     elif copy.item_size == 4:
-        copy_part(copy, 4, index)
+        copy_part(copy, 4, tile, index)
     else:
-        copy_part(copy, 8, index)
+        copy_part(copy, 8, tile, index)
 
 
 cdef inline void plan_copy(

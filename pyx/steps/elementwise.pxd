@@ -10,10 +10,10 @@ from slots cimport GRAD, LR, M, VAR
 from steps.blocks cimport BLOCK, add_totals, may_step
 from steps.board cimport Board, share_tasks
 from steps.job cimport APPLY, GATHER, Job, Operand, Settings, Totals
-from steps.names cimport ADAFACTOR, ADAM, EXP_AVG, GRADIENT, LION, MAX_EXP_AVG_SQ, SGD, WEIGHTS
+from steps.names cimport ADAFACTOR, ADAM, EXP_AVG, GRADIENT, MAX_EXP_AVG_SQ, SGD, WEIGHTS
 from steps.norm cimport flat_block, flat_blocks, measure_gradient
 from steps.squares cimport CHUNK, STREAM_AHEAD
-from tasks cimport Range, nth_range
+from tasks cimport Range, Task, nth_range
 from vec cimport LANES, load, madd, splat, splat_each, sum_lanes
 
 cdef struct Pass:
@@ -107,14 +107,20 @@ cdef inline void measure_block(const void* context, Py_ssize_t block) noexcept n
     (<Pass*>context).totals[block] = run_rule(adam_weight_decay, context, block, True)
 
 
-cdef inline void update_block(const void* context, Py_ssize_t block) noexcept nogil:
-    cdef int rule = (<Pass*>context).job.settings.rule
-    if rule == ADAM:
-        run_rule(adam_weight_decay, context, block, False)
-    elif rule == SGD:
-        run_rule(sgd, context, block, False)
-    elif rule == LION:
-        run_rule(lion, context, block, False)
+cdef inline void adam_block(const void* context, Py_ssize_t block) noexcept nogil:
+    run_rule(adam_weight_decay, context, block, False)
+
+
+cdef inline void sgd_block(const void* context, Py_ssize_t block) noexcept nogil:
+    run_rule(sgd, context, block, False)
+
+
+cdef inline void lion_block(const void* context, Py_ssize_t block) noexcept nogil:
+    run_rule(lion, context, block, False)
+
+
+cdef inline Task update_task(int rule) noexcept nogil:
+    return adam_block if rule == ADAM else sgd_block if rule == SGD else lion_block
 
 
 cdef inline void bind_operands(Pass* shared, const Job* job) noexcept nogil:
@@ -147,5 +153,5 @@ cdef inline bint step_elementwise(Job* job, int phases, float* scratch, Board* b
         return False
     if job.totals.param_squares > 0 and job.totals.update_squares > 0:
         shared.rate *= sqrt(job.totals.param_squares / job.totals.update_squares)
-    share_tasks(board, update_block, &shared, blocks, job.size, job.size > 16 * BLOCK)
+    share_tasks(board, update_task(job.settings.rule), &shared, blocks, job.size, job.size > 16 * BLOCK)
     return True
