@@ -21,9 +21,10 @@ cdef struct Lines:
 
 cdef inline void move_tile(Lines lines, Py_ssize_t first, Py_ssize_t left, bint to_rows, bint fixed) noexcept nogil:
     """`left` is the number of elements from line `first` on, or 0 for a whole tile."""
-    cdef vec registers[2][MAX_FIXED]
-    cdef vec* tile = &registers[0][0] if fixed else thread_tile(5)
-    cdef vec* spare = &registers[1][0] if fixed else thread_tile(6)
+    cdef vec fixed_tile[MAX_FIXED]
+    cdef vec fixed_spare[MAX_FIXED]
+    cdef vec* tile = &fixed_tile[0] if fixed else thread_tile(5)
+    cdef vec* spare = &fixed_spare[0] if fixed else thread_tile(6)
     cdef Py_ssize_t start = first * lines.width, j
     for j in range(lines.width):
         if not to_rows:

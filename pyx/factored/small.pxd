@@ -222,9 +222,10 @@ cdef inline void factor_slices(
     bint fixed=True,
 ) noexcept nogil:
     """When applying, replaces the gradient by its factors and the state by its new values."""
-    cdef vec registers[2][7]  # for the longest of the fixed sides
-    cdef vec* row_statistics = &registers[0][0] if fixed else thread_tile(5)
-    cdef vec* column_factors = &registers[1][0] if fixed else thread_tile(6)
+    cdef vec fixed_rows[7]  # the longest of the fixed sides
+    cdef vec fixed_columns[7]
+    cdef vec* row_statistics = &fixed_rows[0] if fixed else thread_tile(5)
+    cdef vec* column_factors = &fixed_columns[0] if fixed else thread_tile(6)
     cdef vec scale = splat(plan.job.grad_scale), mean_row = splat(0), sums, g, factor
     cdef Py_ssize_t stride = slices.stride, i, j
     # Copies, which no store can alias.
