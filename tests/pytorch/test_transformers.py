@@ -115,6 +115,8 @@ def run_trainer(folder, how, kind=Adafactor, dtype=torch.float32, resume=None, *
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).to(dtype)
+    # The key bias's true gradient is 0. Its rounding noise differs by CPU, and Adafactor scales that up to whole steps.
+    model.transformer.h[0].attn.c_attn.bias.register_hook(lambda grad: grad.index_fill(0, torch.arange(16, 32), 0))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (48, 8))]
     arguments = transformers.TrainingArguments(
         folder,
@@ -145,8 +147,7 @@ def test_trainer_follows_transformers_and_resumes(tmp_path, how):
     options = {} if how == "proxy" else {"lr": 1e-2, "relative_step": False}
     unbroken = run_trainer(tmp_path / "ours", how, **options)
     expected = run_trainer(tmp_path / "theirs", how, Theirs, **options)
-    # The gradient of the attention's key bias is rounding noise, which Adafactor scales up to whole steps.
-    torch.testing.assert_close(unbroken, expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(unbroken, expected, rtol=1e-5, atol=1e-6)
     assert_equal(run_trainer(tmp_path / "again", how, resume=tmp_path / "ours/checkpoint-3", **options), unbroken)
 
 
