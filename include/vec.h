@@ -118,30 +118,27 @@ INLINE vec vrsqrt(vec a) {
 #endif
 }
 
-/* Shuffles of the 2 * LANES lanes of (a, b); `source(lane)` is a constant expression. */
-#define LANES_4(f, i) f(i), f(i + 1), f(i + 2), f(i + 3)
+/* Shuffles of the 2 * LANES lanes of (a, b); `source(with, lane)` is a constant expression. */
+#define LANES_4(f, with, i) f(with, i), f(with, i + 1), f(with, i + 2), f(with, i + 3)
 #if LANES == 16
-#define EACH_LANE(f) LANES_4(f, 0), LANES_4(f, 4), LANES_4(f, 8), LANES_4(f, 12)
+#define EACH_LANE(f, with) LANES_4(f, with, 0), LANES_4(f, with, 4), LANES_4(f, with, 8), LANES_4(f, with, 12)
 #elif LANES == 8
-#define EACH_LANE(f) LANES_4(f, 0), LANES_4(f, 4)
+#define EACH_LANE(f, with) LANES_4(f, with, 0), LANES_4(f, with, 4)
 #else
-#define EACH_LANE(f) LANES_4(f, 0)
+#define EACH_LANE(f, with) LANES_4(f, with, 0)
 #endif
 #ifdef __clang__
-#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#define SHUFFLE(a, b, source, with) __builtin_shufflevector(a, b, EACH_LANE(source, with))
 #else
-#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){EACH_LANE(source)})
+#define SHUFFLE(a, b, source, with) __builtin_shuffle(a, b, (ivec){EACH_LANE(source, with)})
 #endif
 
-#define ACROSS_1(i) ((i) ^ 1)
-#define ACROSS_2(i) ((i) ^ 2)
-#define ACROSS_4(i) (((i) ^ 4) % LANES)
-#define ACROSS_8(i) (((i) ^ 8) % LANES)
-#define FOLD_LANES(a, combine)                                  \
-    if (LANES > 8) a = combine(a, SHUFFLE(a, a, ACROSS_8));     \
-    if (LANES > 4) a = combine(a, SHUFFLE(a, a, ACROSS_4));     \
-    a = combine(a, SHUFFLE(a, a, ACROSS_2));                    \
-    return combine(a, SHUFFLE(a, a, ACROSS_1))[0]
+#define PARTNER(gap, i) (((i) ^ gap) % LANES)
+#define FOLD_LANES(a, combine)                                \
+    if (LANES > 8) a = combine(a, SHUFFLE(a, a, PARTNER, 8)); \
+    if (LANES > 4) a = combine(a, SHUFFLE(a, a, PARTNER, 4)); \
+    a = combine(a, SHUFFLE(a, a, PARTNER, 2));                \
+    return combine(a, SHUFFLE(a, a, PARTNER, 1))[0]
 
 INLINE vec vadd(vec a, vec b) { return a + b; }
 INLINE float sum_lanes(vec a) { FOLD_LANES(a, vadd); }
