@@ -23,6 +23,7 @@ cdef enum:
 
 cdef enum:
     PANEL_LINES = 1024  # at most
+    PANEL = 32768 << (LANES > 8)  # elements. Two must fit a core's own cache, which is larger beside AVX-512.
     NARROW_COLUMNS = 2 * LANES  # fewer than this
     SCRATCH_BUDGET = 1 << 20  # floats, for the own sums and for each of the two partial sums
 
@@ -110,7 +111,7 @@ cdef inline void cut_matrix(Plan* plan) noexcept nogil:
     plan.lines, plan.pitch, plan.flat = lines, plan.shared.length, plan.layout == NARROW
     if plan.layout == ROWS:
         plan.pitch = round_up(plan.shared.length, LANES)
-        plan.panel_lines = max(min(TILE // across, 256) // 16 * 16, clamp(65536 // across, 4, 16))
+        plan.panel_lines = max(min(TILE // across, 256) // 16 * 16, clamp(PANEL // across // 4 * 4, 4, 16))
         plan.flat = 1 < across < TILE // 16 and across % LANES and plan.interleaved == 1
         if plan.interleaved > 1:  # each line's own statistics must fit their buffers
             plan.panel_lines = min(plan.panel_lines, PANEL_LINES // plan.interleaved)
