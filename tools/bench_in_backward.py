@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put the tables in docs/benchmarks/in-backward.md")
     options = parser.parse_args()
     for table in [options.only] if options.only else MODELS:
-        (times,), rows = compare(CONTENDERS, [[MODELS[table]]], seconds=8), []
+        (times,), rows = compare(CONTENDERS, [[MODELS[table]]], seconds=30), []
         for name, prepare in CONTENDERS.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 peak = fresh.submit(peak_megabytes, prepare, MODELS[table]).result()
