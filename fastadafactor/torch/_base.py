@@ -191,6 +191,8 @@ class Optimizer(Constructor, Reporting, torch.optim.Optimizer):
         kind = self._algorithm_type
         _groups.check_variant(saved, kind)
         kind.configured(self._options(group)).check_factoring(saved.get("factor", "last"))
+        if saved.get("max_grad_norm") is not None:
+            self._stepper.check_clipping(". It comes from the checkpoint, from whose param_groups you can delete it")
         kept = {name: group[name] for name in (*self.defaults, *kind.option_names()) if name in group}
         return kept | {name: value for name, value in saved.items() if name not in FROM_THE_CONSTRUCTOR}
 

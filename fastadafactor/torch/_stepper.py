@@ -79,16 +79,16 @@ class Stepper:
                 needs = "max_grad_norm" if self.algorithms[number].elementwise else self.algorithms[number].name
                 raise TypeError(f"{cause}, which hides the shapes and other shards that {needs} needs; use fully_shard")
 
-    def check_clipping(self) -> None:
+    def check_clipping(self, origin: str = "") -> None:
         if self.passes and not self.host:
             raise ValueError(
                 "'max_grad_norm' needs every gradient before any weight moves, but in_backward=True steps each as it "
-                "comes; leave one out, or add offload=True"
+                f"comes; leave one out, or add offload=True{origin}"
             )
         if self.holds_a_part:
             raise ValueError(
                 "'max_grad_norm' needs all the gradients, but ZeroRedundancyOptimizer gives each rank a part; "
-                "call torch.nn.utils.clip_grad_norm_ instead"
+                f"call torch.nn.utils.clip_grad_norm_ instead{origin}"
             )
 
     def prepare(self, host: Host, roster: Roster) -> None:

@@ -187,8 +187,11 @@ def test_options_that_cannot_go_with_it():
     with pytest.raises(ValueError, match="belongs to the optimizer"):
         AdamW([{"params": params, "in_backward": True}])
     (model, optimizer), _ = pair()
-    with pytest.raises(ValueError, match="max_grad_norm"):
-        optimizer.load_state_dict(AdamW(params, max_grad_norm=1.0).state_dict())
+    clipped = AdamW(params, max_grad_norm=1.0).state_dict()
+    with pytest.raises(ValueError, match=r"max_grad_norm.*comes from the checkpoint"):
+        optimizer.load_state_dict(clipped)
+    del clipped["param_groups"][0]["max_grad_norm"]
+    optimizer.load_state_dict(clipped)
     optimizer.param_groups[0]["max_grad_norm"] = 1.0
     with pytest.raises(ValueError, match="max_grad_norm"):
         model(1).backward()
