@@ -50,12 +50,14 @@ test-serial: build/serial
 test-aarch64: build/aarch64
 	cd $< && tools/test_aarch64.sh $(BIN)/python $(abspath build/aarch64-root) $(KERNEL_TESTS)
 
-# The wheel, on emulated CPUs without AVX and without AVX-512.
+# The wheel, on emulated CPUs without AVX and without AVX-512. Unlike a real CPU, qemu 7.2 flushes float16 subnormals in
+# AVX2's conversions. MindSpore's case 41 depends on those, so only `make test` can check it there.
+EMULATED_TESTS := -k "(mindspore or follows_the_formula) and not avx2-launch-41 and not avx2-function-41"
 test-old-cpus: wheel build/old-cpus
 	cd build/old-cpus && rm -r fastadafactor && $(BIN)/pip install -q --no-deps --no-index -f ../../wheelhouse -t . fastadafactor
 	cd build/old-cpus && for cpu in Nehalem Haswell; do \
 		emulated="env -u OPENBLAS_CORETYPE qemu-x86_64 -cpu $$cpu,check=off $(BIN)/python"; \
-		$$emulated -m fastadafactor && $$emulated -m pytest -q $(KERNEL_FILES) -k "mindspore or follows_the_formula" || exit; done
+		$$emulated -m fastadafactor && $$emulated -m pytest -q $(KERNEL_FILES) $(EMULATED_TESTS) || exit; done
 
 clean:
 	rm -rf build dist wheelhouse $(VENV) fastadafactor/_native/*.so
